@@ -1,0 +1,1 @@
+"""Distributed trainer and nightly Top-N job for multi-criteria ratings."""

@@ -1,0 +1,19 @@
+"""Column names, in one place."""
+
+USER = "user_id"
+ITEM = "item_id"
+OVERALL = "overall"
+TIME = "time"
+ORDER = "order"
+ITEM_NAME = "item_name"
+
+RANK = "rank"
+SCORE = "score"
+SOURCE = "source"
+FROM_MODEL = "model"
+FROM_FALLBACK = "fallback"
+
+
+def criterion_score(criterion: str) -> str:
+    """The list column that holds an item's score on one criterion."""
+    return f"{SCORE}_{criterion}"

@@ -1,0 +1,1 @@
+"""The job file, as typed models that reject unknown keys."""

@@ -1,0 +1,1 @@
+"""What a run tells the outside: progress on the terminal, and Prometheus metrics."""

@@ -1,0 +1,117 @@
+"""The events that stages emit. They are plain data, so that workers can send them to the driver."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+Stage = Literal["prepare", "train", "evaluate", "recommend", "publish"]
+Outcome = Literal["published", "held_back", "bad_input", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class StageStarted:
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class StageFinished:
+    """Also sent, with the time that it took then, for a stage that an earlier attempt finished."""
+
+    stage: Stage
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RowsRead:
+    rows: int
+    rejected: int
+    duplicates: int
+
+
+@dataclass(frozen=True)
+class StepDone:
+    """One rank's part of a step. `most_steps` is where training ends unless it stops early."""
+
+    rank: int
+    step: int
+    most_steps: int
+    losses: dict[str, float]
+    examples: int
+    seconds: float
+    sampling_seconds: float
+
+
+@dataclass(frozen=True)
+class Validated:
+    """Accuracy at 20 on the validation rows, during training."""
+
+    step: int
+    ndcg: float
+    recall: float
+
+
+@dataclass(frozen=True)
+class CheckpointWritten:
+    version: int
+
+
+@dataclass(frozen=True)
+class Restarted:
+    component: Literal["workers", "parameters"]
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """Final validation figures, by system (`model`, `popularity`, ...) and then by name (`ndcg@20`, `arp@20`, ...)."""
+
+    figures: dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class UsersScored:
+    """Running totals of the recommend stage."""
+
+    users: int
+    fallback: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Checked:
+    """Whether each quality check passed, by name."""
+
+    passed: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class RunFinished:
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line for the operator."""
+
+    message: str
+    warning: bool = False
+
+
+Event = (
+    StageStarted
+    | StageFinished
+    | RowsRead
+    | StepDone
+    | Validated
+    | CheckpointWritten
+    | Restarted
+    | Evaluated
+    | UsersScored
+    | Checked
+    | RunFinished
+    | Notice
+)
+Emit = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The `Emit` of a run that nobody watches."""

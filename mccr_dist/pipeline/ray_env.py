@@ -1,0 +1,20 @@
+"""The environment in which a Ray started on this machine stays on this machine."""
+
+from pathlib import Path
+
+# Ray reads these when it is imported.
+ANY_CLUSTER = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_GRAFANA_HOST": "DISABLED",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DATA_USE_DATASOURCE_V2": "0",
+}
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def private_home(folder: Path) -> dict[str, str]:
+    """Make `folder` a HOME in which Ray's dashboard process does not ask cloud metadata addresses where it runs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {"HOME": str(folder)}

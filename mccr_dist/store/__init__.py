@@ -1,0 +1,6 @@
+"""Run folders, manifests and publishing, on a local disk or S3. The only package that imports fsspec."""
+
+from mccr_dist.store.inputs import SourceFile, list_inputs
+from mccr_dist.store.location import Location
+
+__all__ = ["Location", "SourceFile", "list_inputs"]

@@ -1,0 +1,88 @@
+"""Which storage errors pass, and what to say about those that do not."""
+
+import errno
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_exponential_jitter
+
+from mccr_dist.errors import InputError, StorageError
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+# Matched by name, so that a job on local files never imports the AWS client.
+_PASSING_TYPES = {"ConnectionError", "HTTPClientError", "ClientPayloadError", "IncompleteReadError", "TimeoutError"}
+_PASSING_CODES = {"SlowDown", "RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+_NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _type_names(error: BaseException) -> set[str]:
+    return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
+
+
+def s3_answer(error: BaseException) -> tuple[str, int]:
+    """The S3 error code and HTTP status behind an exception, or ("", 0)."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        if isinstance(response, dict):
+            status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            return response.get("Error", {}).get("Code", ""), status
+    return "", 0
+
+
+def _is_full(error: BaseException) -> bool:
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or s3_answer(error)[1] == 507
+
+
+def _is_passing(error: BaseException) -> bool:
+    code, status = s3_answer(error)
+    passing = status >= 500 or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
+    return passing and not _is_full(error)
+
+
+def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
+    if _is_full(error):
+        return StorageError(f"No space is left for {uri}. Free some, then run the same command with the same --run-id.")
+    if _is_passing(error):
+        return StorageError(
+            f"{uri} stayed unreachable for {seconds:g} s ({error}). Check the endpoint, or raise storage.retry_seconds."
+        )
+    if _type_names(error) & _NO_CREDENTIALS:
+        return InputError(f"No AWS credentials were found for {uri}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    if s3_answer(error)[0] in ("NoSuchBucket", "InvalidBucketName") or "ParamValidationError" in _type_names(error):
+        return InputError(f"The bucket of {uri} does not exist. Create it, or correct the name or the endpoint.")
+    if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
+        reason = s3_answer(error)[0] or getattr(error, "strerror", "")
+        return InputError(f"Access to {uri} was refused ({reason}). Check the credentials and their rights.")
+    if isinstance(error, NotADirectoryError):
+        return InputError(f"A part of the path {uri} is a file, not a folder. Give another path.")
+    return None
+
+
+def with_retries(action: Callable[[], T], uri: str, seconds: float) -> T:
+    """Run a storage action, retrying passing errors for `seconds` and explaining the well-known lasting ones."""
+
+    def warn(state: RetryCallState) -> None:
+        log.warning("storage did not answer for %s; trying again (attempt %d)", uri, state.attempt_number)
+
+    retrying = Retrying(
+        retry=retry_if_exception(_is_passing),
+        wait=wait_exponential_jitter(0.5, max=10),
+        stop=stop_after_delay(seconds),
+        before_sleep=warn,
+        reraise=True,
+    )
+    try:
+        return retrying(action)
+    except Exception as error:
+        if explained := _explain(error, uri, seconds):
+            raise explained from error
+        raise
