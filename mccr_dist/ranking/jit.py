@@ -1,0 +1,40 @@
+"""Numba compilation that is cached on disk, even in a read-only install with no home folder."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+
+def cached_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` at its first call, to run without the GIL.
+
+    The code is kept in Numba's usual places (`NUMBA_CACHE_DIR`, `__pycache__`, the user's cache folder) or, where none
+    is writable, in a private temporary folder. Failing that too, each process compiles for itself.
+    """
+    jit = numba.njit(nogil=True, cache=True)
+    with contextlib.suppress(RuntimeError):
+        return jit(function)
+    configured = numba.config.CACHE_DIR
+    try:
+        numba.config.CACHE_DIR = str(_private_folder())
+        return jit(function)
+    except (OSError, RuntimeError):
+        return numba.njit(nogil=True)(function)
+    finally:
+        numba.config.CACHE_DIR = configured
+
+
+def _private_folder() -> Path:
+    """A folder that only this user can write to: whatever is in the cache gets executed."""
+    folder = Path(tempfile.gettempdir(), f"mccr-numba-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} is open to other users")
+    return folder
