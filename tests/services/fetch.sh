@@ -1,0 +1,61 @@
+#!/usr/bin/env bash
+# Installs the servers that `make test-services` starts into .services/, and nothing system-wide.
+# Needs micromamba, and Debian or Ubuntu for Prometheus and the Pushgateway. Does nothing when all are there.
+set -euo pipefail
+
+services="$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)/.services"
+mkdir -p "$services/bin"
+
+missing() {
+  for program in "$@"; do
+    [ -x "$services/bin/$program" ] || return 0
+  done
+  return 1
+}
+
+need() {
+  command -v "$1" >/dev/null || { echo "fetch.sh needs $1 to install $2. Install it, or put those in $services/bin." >&2; exit 1; }
+}
+
+link() {
+  local folder=$1
+  shift
+  for program in "$@"; do
+    ln -sf "../$folder/$program" "$services/bin/$program"
+  done
+}
+
+from_conda=(minio etcd kube-apiserver kubectl)
+if missing "${from_conda[@]}"; then
+  need micromamba "${from_conda[*]}"
+  rm -rf "$services/conda"
+  micromamba create --quiet --yes --prefix "$services/conda" --channel conda-forge \
+    minio-server etcd 'kubernetes-server=1.34' 'kubernetes-client=1.34'
+  link conda/bin "${from_conda[@]}"
+fi
+
+from_debian=(prometheus promtool prometheus-pushgateway)
+if missing "${from_debian[@]}"; then
+  need apt-get "${from_debian[*]}"
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  mkdir -p "$scratch/lists/partial" "$scratch/cache"
+  # Package lists of its own, so that this needs no root and leaves the system's alone.
+  apt=(apt-get -qq -o "Dir::State::Lists=$scratch/lists" -o "Dir::Cache=$scratch/cache" -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update
+  packages=(prometheus prometheus-pushgateway)
+  # Newer releases keep promtool in a package of its own.
+  if "${apt[@]}" download --print-uris promtool >/dev/null 2>&1; then
+    packages+=(promtool)
+  fi
+  (cd "$scratch" && "${apt[@]}" download "${packages[@]}")
+  for package in "$scratch"/*.deb; do
+    dpkg -x "$package" "$services/debian"
+  done
+  link debian/usr/bin "${from_debian[@]}"
+fi
+
+if missing "${from_conda[@]}" "${from_debian[@]}"; then
+  echo "The packages did not hold every program. Remove $services and run fetch.sh again." >&2
+  exit 1
+fi
