@@ -1,0 +1,101 @@
+"""The job file's `input` section: where the ratings are, and whatever about them cannot be recognised."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from mccr_dist.config.base import Section
+
+Format = Literal["parquet", "csv", "jsonl", "python-dicts", "snap"]
+
+# A column's name, or its position counted from 1.
+Column = Annotated[int, Field(ge=1, strict=True)] | str
+
+# In place of a column: do not use one, even where one is recognised.
+NO_COLUMN = "none"
+
+
+class ColumnSettings(Section):
+    """Each is a name, or a position from 1. Those left out are recognised by name."""
+
+    user: Column | None = None
+    """The column of user ids: a name, or a position from 1."""
+    item: Column | None = None
+    """The column of item ids."""
+    overall: Column | None = None
+    """The column of overall ratings. With `none`, every row counts as a like."""
+    time: Column | None = None
+    """The column of dates or Unix times, or `none`."""
+    item_name: Column | None = None
+    """The column of item names, or `none`."""
+
+
+class InputSettings(Section):
+    """Where the ratings are and how to read them."""
+
+    uri: str | None = None
+    """A file, folder or glob, local or `s3://`."""
+    format: Format | None = None
+    """The layout of the files; `csv` covers TSV and RecBole's `.inter`. Recognised from the content by default."""
+    encoding: str | None = None
+    """A Python codec name. By default a byte order mark decides, else UTF-8, with other bytes read as Latin-1."""
+    delimiter: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
+    """The one character between the cells of a row. By default a comma, tab, semicolon, bar or space."""
+    quoted: bool = True
+    """Whether a double quote at the start of a cell opens a quoted cell. Turn it off where quotes are plain text."""
+    header: bool | None = None
+    """Whether a row names the columns. Recognised by default."""
+    columns: ColumnSettings = ColumnSettings()
+    """Which column holds what."""
+    criteria: list[Column] | dict[str, Column] | None = None
+    """The criteria: a list of columns, or a map from your name for each to its column. `[]` uses none."""
+    scales: dict[str, tuple[float, float] | Literal["votes"]] = Field(default_factory=dict)
+    """`[low, high]` or `votes`, by `overall` or a criterion's name. By default from the layout or the data."""
+    not_rated: list[str] = Field(default_factory=list)
+    """Further cell values that mean "not rated", such as `99`."""
+    date_format: str | None = None
+    """How dates are spelled, in `strptime` codes such as `%d/%m/%Y`. Needed only where they are ambiguous."""
+    max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """The job stops when more than this share of the rows is rejected."""
+    drop_users: list[str] = Field(default_factory=list)
+    """Users whose rows are left out, such as a placeholder for anonymous members. Put the ids in quotes."""
+    drop_items: list[str] = Field(default_factory=list)
+    """Items whose rows are left out. Put the ids in quotes."""
+    item_names: str | None = None
+    """A file with an item id and a name in each row, in any input format. Names appear in `show` and the report."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            if name is not None:
+                "".encode(codecs.lookup(name).name)
+        except LookupError:
+            raise ValueError(f"{name!r} is not a text encoding; use a name such as utf-8 or cp1251") from None
+        return name
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spelled_tab(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", "\\t") else value
+
+    @field_validator("not_rated", mode="before")
+    @classmethod
+    def _numbers_as_text(cls, values: Any) -> Any:
+        return [str(value) for value in values] if isinstance(values, list) else values
+
+    @field_validator("drop_users", "drop_items", mode="before")
+    @classmethod
+    def _quoted_ids(cls, ids: Any) -> Any:
+        if isinstance(ids, list) and not all(isinstance(one, str) for one in ids):
+            raise ValueError('put each id in quotes, as in ["007"], because YAML reads a bare 007 as 7')
+        return ids
+
+    @field_validator("scales")
+    @classmethod
+    def _rising(cls, scales: dict[str, Any]) -> dict[str, Any]:
+        for view, scale in scales.items():
+            if scale != "votes" and scale[0] >= scale[1]:
+                raise ValueError(f"the scale of {view} must be [low, high] with low below high")
+        return scales

@@ -1,0 +1,170 @@
+"""Formats whose every record names its own fields: JSON Lines, Python-dict lines and SNAP blocks."""
+
+import ast
+import json
+import re
+import warnings
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from mccr_dist.errors import InputError
+from mccr_dist.ratings import limits
+from mccr_dist.ratings.formats.base import SAMPLE_BYTES, Cells, TextSource
+from mccr_dist.ratings.text import Block, Span
+
+_TOO_DEEP = f"nested deeper than the limit of {limits.NESTING}"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BrokenRecord(Exception):
+    """The message is the reason for the rejects file."""
+
+
+@dataclass(frozen=True)
+class Records(TextSource):
+    """The columns are the fields of the first records, with nested ones named `outer.inner`."""
+
+    @abstractmethod
+    def fields(self, record: str) -> dict[str, Any]:
+        """The fields of one record that is not blank."""
+
+    def with_names(self, named: Sequence[str]) -> Self:
+        """Learn the columns. Fields that the job has `named` are looked for through the whole file."""
+        names: dict[str, None] = {}
+        for count, block in enumerate(self.blocks(Span(), SAMPLE_BYTES)):
+            if count > 3 and not named:
+                break
+            for _, record in block.texts():
+                try:
+                    names.update(dict.fromkeys(self._fields(record)))
+                except BrokenRecord:
+                    continue
+            if len(names) > limits.COLUMNS:
+                raise InputError(f"{self.location} has more than the limit of {limits.COLUMNS:,} fields. Export fewer.")
+            if names and count >= 3 and (set(named) <= names.keys() or count > 255):
+                break
+        return replace(self, names=tuple(names))
+
+    def _fields(self, record: str) -> dict[str, Any]:
+        record = record.strip(" \t\r\n\ufeff\x1a")
+        return self.fields(record) if record else {}
+
+    def parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
+        keys, known = [self.names[index] for index in wanted], set(self.names)
+        rows, lines, broken = [], [], []
+        late: set[str] = set()
+        for line, record in block.texts():
+            try:
+                if not (fields := self._fields(record)):
+                    continue
+                row = [fields.get(key) for key in keys]
+                rows.append([cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in row])
+            except BrokenRecord as error:
+                broken.append((line, str(error)))
+                continue
+            lines.append(line)
+            if not known.issuperset(fields) and len(late) < 5:
+                late.update(key for key in fields.keys() - known if str(fields[key]).replace(".", "", 1).isdigit())
+        notes = frozenset(
+            f"The field {key!a} first appears late in {self.location.name} and is not read. "
+            "If it is a criterion, list it in input.criteria."
+            for key in sorted(late)[:5]
+        )
+        return replace(Cells.of_rows(wanted, rows, lines, broken), warnings=notes)
+
+
+def _as_text(cell: Any) -> str | None:
+    if cell is None or isinstance(cell, list | tuple | set):
+        return None
+    try:
+        text = cell.decode("utf-8", "replace") if isinstance(cell, bytes) else str(cell)
+    except ValueError:
+        raise BrokenRecord("a number has thousands of digits") from None
+    return _SURROGATE.sub("\ufffd", text)
+
+
+def _flatten(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise BrokenRecord("not a set of named fields")
+    flat: dict[str, Any] = {}
+
+    def add(node: Any, prefix: str | None, depth: int) -> None:
+        if depth > limits.NESTING:
+            raise BrokenRecord(_TOO_DEEP)
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            name = (
+                None
+                if prefix is None
+                else prefix + (key if type(key) is str and key.isascii() else _as_text(key) or "").strip()
+            )
+            if isinstance(child, dict):
+                add(child, name and name + ".", depth + 1)
+            elif isinstance(child, list | tuple):
+                add(child, None, depth + 1)  # a list holds no column, but its depth counts
+            elif name is not None:
+                flat[name] = child
+
+    add(value, "", 1)
+    return flat
+
+
+@dataclass(frozen=True)
+class JsonLines(Records):
+    format = "jsonl"
+    # Numbers stay as they are spelled, because they may be ids.
+    _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
+
+    def fields(self, record: str) -> dict[str, Any]:
+        try:
+            return _flatten(self._decode(record))
+        except RecursionError:
+            raise BrokenRecord(_TOO_DEEP) from None
+        except ValueError:
+            raise BrokenRecord("not valid JSON") from None
+
+
+@dataclass(frozen=True)
+class PythonDicts(Records):
+    """One `repr` of a dict a line. It is parsed as a literal and never run."""
+
+    format = "python-dicts"
+
+    def fields(self, record: str) -> dict[str, Any]:
+        try:
+            if "\\" not in record:
+                return _flatten(ast.literal_eval(record))
+            with warnings.catch_warnings(action="ignore"):  # of unknown escapes
+                return _flatten(ast.literal_eval(record))
+        except (RecursionError, MemoryError):
+            raise BrokenRecord(_TOO_DEEP) from None
+        except (SyntaxError, ValueError, TypeError, OverflowError) as error:
+            raise BrokenRecord(_TOO_DEEP if "nested" in str(error) else "not a Python dict") from None
+
+
+@dataclass(frozen=True)
+class Snap(Records):
+    """`key: value` lines, with an empty line after each record."""
+
+    format = "snap"
+    _gap = re.compile(rb"\n(?:[ \t\r]*+\n)++")
+    _field = re.compile(r"^[ \t]*+([A-Za-z_][\w/.-]{0,80}+)[ \t]*+:(.*)", re.MULTILINE)
+
+    def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
+        # Empty lines at the start of a block make a record of their own, so that the next has its true line.
+        ends = [gap.end() - 1 for gap in self._gap.finditer(b"\n" + data)]
+        if final and data and ends[-1:] != [len(data)]:
+            ends.append(len(data))
+        return np.array(ends, np.int64), True
+
+    def fields(self, record: str) -> dict[str, Any]:
+        pairs = self._field.findall(record)
+        fields = {key: value.strip() for key, value in pairs}
+        if not fields:
+            raise BrokenRecord("not `key: value` lines")
+        if len(fields) < len(pairs):
+            raise BrokenRecord("a key is repeated, so an empty line may be missing")
+        return fields

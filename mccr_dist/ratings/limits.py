@@ -1,0 +1,7 @@
+"""What the reader refuses. Each limit is well above what real files have."""
+
+RECORD_BYTES = 4 << 20
+NESTING = 32
+COLUMNS = 4096
+CRITERIA = 64
+TITLE_ROWS = 50

@@ -1,0 +1,67 @@
+"""Rows that cannot be used: how they are recorded, and how many are too many."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from mccr_dist.config.input import InputSettings
+from mccr_dist.errors import InputError
+
+# `position` is the line on which the record starts, or the row of a Parquet file, from 1.
+# `reason` is a cause, and then perhaps ": " and the offending value.
+REJECTS = pa.schema([("source", pa.string()), ("position", pa.int64()), ("reason", pa.string())])
+
+_CURES = {
+    "outside": "set input.scales, or list a code for no rating in input.not_rated",
+    "not a number": "list words for no rating in input.not_rated, or correct input.columns and input.criteria",
+    "fraction": "give each column one scale",
+    "cells": "check input.delimiter, and that cells which hold it are in quotes",
+    "quote": "set input.quoted to false if quotes are plain text",
+    "no user": "check input.columns.user",
+    "no item": "check input.columns.item",
+    "time": "set input.date_format",
+}
+
+
+def rejects_table(rows: Sequence[tuple[str, int, str]]) -> pa.Table:
+    columns = zip(*rows, strict=True) if rows else ([], [], [])
+    return pa.table([pa.array(column, kind) for column, kind in zip(columns, REJECTS.types, strict=True)], REJECTS)
+
+
+def count_reasons(rejects: pa.Table) -> Counter[str]:
+    """How many rows each cause has, without the offending values."""
+    return Counter(reason.partition(": ")[0] for reason in rejects["reason"].to_pylist())
+
+
+def check_rejects(rows: int, rejected: int, reasons: Mapping[str, int], settings: InputSettings) -> None:
+    """Raise InputError where more than the set share of the rows, or every row, is rejected."""
+    if not rejected or (rejected < rows and rejected / rows <= settings.max_rejected_share):
+        return
+    causes: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for reason, count in sorted(reasons.items()):
+        cause, _, value = reason.partition(": ")
+        causes[cause] += count
+        examples.setdefault(cause, f", such as {value}" if value else "")
+    commonest = causes.most_common(3)
+    listed = "; ".join(f"{cause} ({count:,} of them{examples[cause]})" for cause, count in commonest)
+    cure = next(
+        (cure for cause, _ in commonest[:1] for key, cure in _CURES.items() if key in cause), "check input.format"
+    )
+    way_out = "" if rejected >= rows else " To go on without these rows, raise input.max_rejected_share."
+    raise InputError(
+        f"{rejected:,} of {rows:,} rows ({rejected / max(rows, 1):.1%}) were rejected, and the limit is "
+        f"{settings.max_rejected_share * 100:g}%: {listed}. Correct the rows, or {cure}.{way_out}"
+    )
+
+
+def placeholder_warning(user: str, count: int, ratings: int, users: int) -> str | None:
+    """A warning where the heaviest user, with `count` of the ratings, is more likely many people than one."""
+    others = (ratings - count) / max(users - 1, 1)
+    if users < 2 or count < 20 or count < 0.05 * ratings or count < 8 * others:
+        return None
+    return (
+        f"The user {user!r} has {count / ratings:.0%} of the ratings ({count:,}; the others average {others:.1f}). "
+        f"If it stands for anonymous members, leave it out with input.drop_users: [{user!r}]."
+    )

@@ -1,0 +1,154 @@
+"""Each view's scale and the value from which it counts as liked."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from mccr_dist.columns import OVERALL
+from mccr_dist.errors import InputError
+from mccr_dist.ratings import vocabulary
+from mccr_dist.ratings.plan import ReadPlan
+from mccr_dist.ratings.tally import Tally
+
+NOT_RATED = -1.0
+_USUAL_TOPS = (1, 5, 10, 20, 100)
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Liked means at or above `threshold`. `source` says where the scale came from."""
+
+    low: float
+    high: float
+    threshold: float
+    source: str = field(default="data", compare=False)
+
+    @property
+    def markers(self) -> list[float]:
+        """The values that mean "not rated": -1 and 0, where the scale does not hold them."""
+        return [marker for marker in (NOT_RATED, 0.0) if marker < self.low]
+
+
+def resolve_scales(plan: ReadPlan, tally: Tally) -> dict[str, Scale]:
+    """From the job, else the fractions, the layout or the values of all the files."""
+    seen = {view: _without_wild(tally.values.get(view, Counter())) for view in plan.views}
+    if tally.values.get(OVERALL) is not None and not seen[OVERALL] and any(seen.values()):
+        raise InputError(
+            "No row has an overall rating. Set input.columns.overall to the right column, "
+            "or to none to count every row as a like."
+        )
+    tops = {max(counts) for counts in seen.values() if counts}
+    return {view: _resolve(view, plan, tally, seen[view], tops) for view in plan.views}
+
+
+def _resolve(view: str, plan: ReadPlan, tally: Tally, seen: Counter[float], tops: set[float]) -> Scale:
+    given = plan.settings.scales.get(view)
+    every = tally.values.get(view, Counter())
+    fractions = tally.denominators.get(view)
+    if given == "votes" or (given is None and view in vocabulary.VOTES and plan.layout == "Yelp"):
+        return Scale(0.0, max([1.0, *every]), 1.0, "votes")
+    if fractions and len(fractions) > 1:
+        listed = " and of ".join(f"{top:g}" for top in sorted(fractions)[:3])
+        raise InputError(f"The ratings of {view} are fractions of {listed}. Give the column one scale.")
+    if given:
+        scale = _between(*given, "job")
+    elif fractions:
+        top = max(fractions)
+        within = Counter({value: count for value, count in every.items() if 0 <= value <= top})
+        scale = _between(min(_bottom(within, top), 1.0) if within else 1.0, top, "fraction")
+    elif not seen:
+        return Scale(1.0, 1.0, 1.0, "no values")
+    elif plan.layout and _fits_layout(seen):
+        scale = _between(*vocabulary.LAYOUT_SCALE, "layout")
+    elif len(seen) == 1:
+        scale = _between(min(seen), max(seen), "data")
+    else:
+        top = _top(seen, tops)
+        scale = _between(_bottom(seen, top), top, "data")
+    rated = [value for value in every if scale.low <= value <= scale.high]
+    return replace(scale, threshold=min(scale.threshold, rated[0] - _rounding(rated[0]))) if len(rated) == 1 else scale
+
+
+def _rounding(value: float) -> float:
+    """How far below its counted value a constant may lie."""
+    return 0.0 if (2 * value).is_integer() and abs(value) < 1000 else abs(value) * 1e-3
+
+
+def _between(low: float, high: float, source: str) -> Scale:
+    return Scale(float(low), float(high), (low + high) / 2, source)
+
+
+def _fits_layout(seen: Counter[float]) -> bool:
+    """Copies of the known data sets are also passed round as 0/1 or on other scales, under the same names."""
+    low, high = vocabulary.LAYOUT_SCALE
+    inside = sum(count for value, count in seen.items() if low <= value <= high)
+    return (
+        any(low < value <= high for value in seen)
+        and inside >= 0.95 * (seen.total() - seen[0.0])
+        and (seen[0.5] <= 0.001 * inside)
+    )
+
+
+def _without_wild(counts: Counter[float]) -> Counter[float]:
+    """The values that make the scale: without -1 as a marker, and without what lies far beyond the rest."""
+    negative = sum(count for value, count in counts.items() if value < 0 and value != NOT_RATED)
+    top = max(counts, default=0)
+    signed = negative > max(1, 0.01 * counts.total()) or (top <= 0 and negative > 0)
+    kept = sorted(value for value in counts if signed or value >= 0)
+    while wild := _wild_tail(kept, counts, 1):
+        del kept[-wild:]
+    while signed and (wild := _wild_tail(kept[::-1], counts, -1)):
+        del kept[:wild]
+    if signed and not any(value < 0 and value != NOT_RATED for value in kept):
+        kept = [value for value in kept if value >= 0]
+    return Counter({value: counts[value] for value in kept})
+
+
+def _wild_tail(ordered: list[float], counts: Counter[float], sign: int) -> int:
+    """How many of the last values are wild: few and past a wide gap, or very few and past a usual top."""
+    if len(ordered) < 2:
+        return 0
+    values, weights = sign * np.array(ordered), np.array([counts[value] for value in ordered])
+    total = weights.sum()
+    beyond = total - np.cumsum(weights)[:-1]
+    gap = np.diff(values) / np.maximum(values[:-1] - min(values[0], 1), 1)
+    few = (gap > 1) & (beyond <= 0.05 * total)
+    far = (gap > 4) & (beyond < total / 2) & (np.arange(len(gap)) >= (2 if total < 20 else 1))
+    stray = np.isin(values[:-1], _USUAL_TOPS) & (beyond <= 0.002 * total) & (weights[:-1] >= 50 * beyond) & (sign > 0)
+    cuts = np.flatnonzero(((few | far) & (values[1:] > 5)) | stray)
+    return len(ordered) - 1 - int(cuts[-1]) if len(cuts) else 0
+
+
+def _step(seen: Counter[float]) -> float:
+    """What the ends of the scale are multiples of."""
+    span = max(seen) - min(seen)
+    return min(1.0, 10.0 ** math.floor(math.log10(span))) if span else 1.0
+
+
+def _top(seen: Counter[float], tops: set[float]) -> float:
+    """The largest value, rounded up; or the usual top just above it, which a small sample may lack."""
+    step = _step(seen)
+    top = round(math.ceil(round(max(seen) / step, 6)) * step, 9)
+    for usual in _USUAL_TOPS:
+        if top <= usual and ((top >= 0.8 * usual and usual in tops) or top >= 0.9 * usual > 10):
+            return float(usual)
+    return top
+
+
+def _bottom(seen: Counter[float], top: float) -> float:
+    """Scales start at 0, 1/2 or 1, unless the values are negative or all in the upper half."""
+    lowest, step = min(seen), _step(seen)
+    in_halves = all((2 * value).is_integer() for value in seen)
+    if lowest == 0 and 3 <= top <= 20 and len(seen) > 1:
+        rest = Counter({value: count for value, count in seen.items() if value})
+        rare = seen[0.0] <= max(1, 0.05 * seen.total()) and (top == 5 or seen[0.0] <= max(1, rest[min(rest)] / 2))
+        return _bottom(rest, top) if rare else 0.0
+    if lowest == 0.5 and in_halves and top > 1:
+        return 0.5
+    if 1 <= lowest <= (1 + top) / 2:
+        return 0.0 if top == 100 and lowest > 1 else 1.0
+    if lowest > 1 and top == 5:
+        return 1.0
+    return round(math.floor(round(lowest / step, 6)) * step, 9)

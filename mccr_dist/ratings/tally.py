@@ -1,0 +1,51 @@
+"""What reading has seen, in a form that is small and adds up over any cut of the files."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+K = TypeVar("K")
+
+# Values are counted to four significant digits, which bounds the histogram of a continuous column.
+PRECISION = 5e-4
+
+
+@dataclass(frozen=True)
+class Tally:
+    """`rows` counts every data row, also the rejected. The histograms are by view."""
+
+    rows: int = 0
+    values: dict[str, Counter[float]] = field(default_factory=dict)
+    denominators: dict[str, Counter[float]] = field(default_factory=dict)
+    unknown_times: int = 0
+    warnings: frozenset[str] = frozenset()
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(
+            self.rows + other.rows,
+            _merged(self.values, other.values),
+            _merged(self.denominators, other.denominators),
+            self.unknown_times + other.unknown_times,
+            frozenset(sorted(self.warnings | other.warnings)[:20]),
+        )
+
+
+def _merged(one: dict[str, Counter[K]], other: dict[str, Counter[K]]) -> dict[str, Counter[K]]:
+    return {view: one.get(view, Counter()) + other.get(view, Counter()) for view in one | other}
+
+
+def histogram(values: np.ndarray) -> Counter[float]:
+    """How often each value occurs, NaN aside."""
+    counted = pc.value_counts(pa.array(values))
+    distinct, counts = counted.field(0).to_numpy().astype(np.float64), counted.field(1).to_numpy()
+    distinct, counts = distinct[~np.isnan(distinct)], counts[~np.isnan(distinct)]
+    unit = 10.0 ** np.maximum(np.floor(np.log10(np.maximum(np.abs(distinct), 1e-9))) - 3, -9)
+    rounded, group = np.unique(np.rint(distinct / unit) * unit, return_inverse=True)
+    found: Counter[float] = Counter()
+    for value, count in zip(rounded.tolist(), np.bincount(group, counts).tolist(), strict=True):
+        found[float(f"{value:.4g}") + 0.0] += int(count)
+    return found

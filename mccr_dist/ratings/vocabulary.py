@@ -1,0 +1,126 @@
+"""What columns are usually called, in any letter case and with any separators."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from mccr_dist import columns
+
+_USERS = "user customer reviewer member author rater profile visitor client account person consumer guest"
+_ITEMS = "item product movie beer hotel business book offering restaurant film game anime song track wine recipe"
+_ITEMS += " listing place app article course video show venue"
+
+
+def _names(nouns: str, *endings: str, more: str = "") -> frozenset[str]:
+    return frozenset([noun + ending for noun in nouns.split() for ending in endings] + more.split())
+
+
+# For each role, the spellings from the surest to the least sure. Two columns on the same level are a question.
+ROLES: dict[str, tuple[frozenset[str], ...]] = {
+    "user": (
+        _names(_USERS, "id", more="uid"),
+        _names(_USERS.replace("author", ""), "", "name", more="login nickname"),
+        _names("author", "", "name"),  # in a table of books it is not the reader
+    ),
+    "item": (
+        _names(_ITEMS, "id", more="iid asin isbn sku gmapid"),
+        _names(_ITEMS, "", more="parentasin hotelurl"),
+        _names(_ITEMS, "name", "title"),
+    ),
+    "overall": (
+        _names("overall", "", "rating", "score", more="ratingoverall scoreoverall"),
+        _names("rating ratings stars starrating", "", more="userrating reviewerscore"),
+        _names("score rate grade label liked totalscore", "", more="bookrating movierating"),
+    ),
+    "time": (
+        _names("timestamp unixtime timeunix unixreviewtime unixtimestamp ts epoch", ""),
+        _names("time datetime", ""),
+        _names("date", ""),
+        _names("created rated reviewed posted published", "", "at", "on", "date", "time", more="dt day when"),
+    ),
+    "item_name": (_names(_ITEMS, "name", "title"),),
+}
+
+# Criteria of the known layouts, and the scale that the layout gives them and the overall rating.
+BEER = frozenset({"appearance", "aroma", "palate", "taste"})
+HOTEL = frozenset({"value", "rooms", "location", "cleanliness", "service"})
+VOTES = frozenset({"useful", "funny", "cool"})
+LAYOUTS = {"BeerAdvocate": BEER, "TripAdvisor": HOTEL, "Yelp": VOTES}
+LAYOUT_SCALE = (1.0, 5.0)
+CRITERIA = BEER | HOTEL | VOTES | _names("sleep_quality check_in checkin business_service food story acting", "")
+
+_NOT_CRITERIA = {
+    "an id": "id ids uid key code zip zipcode postcode phone asin isbn sku",
+    "a time": "date timestamp datetime year month day hour minute min sec mon mday wday yday weekday week unix struct",
+    "an index": "index idx unnamed row rownum rowid seq position rank order fold split version",
+    "a counter": "count counts cnt num number n nb total votes helpful helpfulness likes views length len words qty "
+    "quantity nights",
+    "a price": "price cost amount usd eur fee discount",
+    "a fact about the user or item": "abv ibu alcohol age gender sex lat lon lng latitude longitude avg average mean "
+    "is has verified flag type category class",
+}
+_RATING_WORDS = {"rating", "ratings", "score", "stars"}
+_PREFIXES = {"review", "reviews", "rating", "ratings"}
+_RESERVED = {columns.USER, columns.ITEM, columns.OVERALL, columns.TIME, columns.ORDER, columns.ITEM_NAME}
+_RESERVED |= {columns.RANK, columns.SCORE, columns.SOURCE}
+
+
+@lru_cache(maxsize=1 << 14)
+def words(name: str) -> tuple[str, ...]:
+    """`review/profileName` is review, profile, name. RecBole's `:token` and `:float` are left out."""
+    name = re.sub(r":(token|float)(_seq)?$|\(.*\)$", "", name[:200].strip(), flags=re.IGNORECASE)
+    return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID$)", " ", name).lower()))
+
+
+def spellings(name: str) -> set[str]:
+    """The name without separators: whole, and without a prefix such as `review_` or `beer/`."""
+    parts = words(name)
+    found = {"".join(parts)}
+    if len(parts) > 1 and parts[0] in _PREFIXES:
+        found.add("".join(parts[1:]))
+    if len(parts) > 2 and (parts[0] in (parts[1], "user") or parts[1].startswith((parts[0], "user"))):
+        found.add("".join(parts[1:]))
+    found |= {short for long in found for short in [re.sub(r"^(review|beer(?=beer)|user(?=profile))", "", long)]}
+    found |= {re.sub(r"^(beer)\1", r"\1", long) for long in found}
+    return found - {""}
+
+
+def candidates(role: str, names: Sequence[str]) -> list[int]:
+    """The columns whose names are the surest for a role."""
+    spelled = [spellings(name) for name in names]
+    for level in ROLES[role]:
+        if found := [index for index, ways in enumerate(spelled) if ways & level]:
+            return found
+    return []
+
+
+def why_not_a_criterion(name: str) -> str | None:
+    """What the name says that the column is, if not a rating."""
+    parts = words(name)
+    if not parts or parts == ("x",):
+        return "an index"
+    if criterion_name(name) in CRITERIA:
+        return None
+    if any(candidates(role, [name]) for role in ("user", "item", "time")) or re.search(r"(er|ery|view)id$", parts[-1]):
+        return "an id or a time"
+    for what, marks in _NOT_CRITERIA.items():
+        is_rated = what == "a price" and _RATING_WORDS & set(parts)  # price_rating is an opinion
+        if set(parts) & set(marks.split()) and not is_rated:
+            return what
+    return "a time" if parts[-1] in ("time", "at") else None
+
+
+def criterion_name(name: str) -> str:
+    """`review/Aroma` and `aroma_rating` are both `aroma`. The name is safe in a file name, and is never reserved."""
+    parts = list(words(name))
+    if len(parts) > 1 and parts[0] in _PREFIXES | {"votes", "score"} and not parts[1].isdigit():
+        del parts[0]
+    if len(parts) > 1 and parts[-1] in _RATING_WORDS:
+        del parts[-1]
+    short = "_".join(parts) or "criterion"
+    short = bare if (bare := short.removeprefix("review")) in CRITERIA else short
+    return unreserved(short)
+
+
+def unreserved(name: str) -> str:
+    return f"{name}_rating" if name in _RESERVED else name

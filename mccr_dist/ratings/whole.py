@@ -1,0 +1,117 @@
+"""Reading all the ratings in this process, with the functions that the engines spread over workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mccr_dist.columns import ITEM, USER
+from mccr_dist.config.input import InputSettings
+from mccr_dist.ratings.cleaning import clean
+from mccr_dist.ratings.plan import PIECE_BYTES, ReadPlan, plan_read
+from mccr_dist.ratings.reading import read_piece
+from mccr_dist.ratings.rejects import check_rejects, count_reasons, placeholder_warning
+from mccr_dist.ratings.scales import Scale, resolve_scales
+from mccr_dist.ratings.tally import Tally
+from mccr_dist.store import SourceFile
+
+
+@dataclass(frozen=True)
+class Ratings:
+    """`rows` = `ratings` + `duplicates` + `rejected` + `dropped`."""
+
+    table: pa.Table
+    plan: ReadPlan
+    scales: dict[str, Scale]
+    rejects: pa.Table
+    tally: Tally
+    duplicates: int
+    dropped: int
+
+    @property
+    def rows(self) -> int:
+        return self.tally.rows
+
+    @property
+    def ratings(self) -> int:
+        return self.table.num_rows
+
+    @property
+    def rejected(self) -> int:
+        return self.rejects.num_rows
+
+    def check(self) -> None:
+        """Raise InputError where too many rows were rejected."""
+        reasons = {row["values"]: row["counts"] for row in pc.value_counts(self.rejects["reason"]).to_pylist()}
+        check_rejects(self.rows, self.rejected, reasons, self.plan.settings)
+
+    def summary(self) -> dict[str, Any]:
+        """How the input was read and what it holds, for JSON."""
+        by_user = pc.value_counts(self.table[USER])
+        warnings = reading_warnings(self.plan, self.tally, self.scales)
+        if len(by_user):
+            heaviest = by_user[int(by_user.field("counts").to_numpy().argmax())].as_py()
+            warning = placeholder_warning(heaviest["values"], heaviest["counts"], self.ratings, len(by_user))
+            warnings += [warning] if warning else []
+        return self.plan.describe() | {
+            "rows": self.rows,
+            "ratings": self.ratings,
+            "users": len(by_user),
+            "items": pc.count_distinct(self.table[ITEM]).as_py(),
+            "duplicates": self.duplicates,
+            "rejected": self.rejected,
+            "dropped": self.dropped,
+            "scales": {view: vars(scale) for view, scale in self.scales.items()},
+            "rated": {view: self.ratings - self.table[view].null_count for view in self.scales},
+            "liked": {
+                view: pc.sum(pc.greater_equal(self.table[view], pa.scalar(scale.threshold, pa.float32()))).as_py() or 0
+                for view, scale in self.scales.items()
+            },
+            "reasons": dict(count_reasons(self.rejects).most_common()),
+            "first_rejects": self.rejects.slice(0, 10).to_pylist(),
+            "warnings": warnings,
+        }
+
+
+def read_ratings(
+    files: Sequence[SourceFile],
+    settings: InputSettings,
+    *,
+    needs_time: bool = False,
+    check: bool = True,
+    piece_bytes: int = PIECE_BYTES << 20,
+) -> Ratings:
+    """Read and clean the files. One process gains nothing from cutting them, so by default they are not cut."""
+    plan = plan_read(files, settings, needs_time=needs_time, piece_bytes=piece_bytes)
+    batches = [batch for piece in plan.pieces for batch in read_piece(plan, piece)]
+    tally = sum((batch.tally for batch in batches), Tally())
+    scales = resolve_scales(plan, tally)
+    cleaned = clean(pa.concat_tables(batch.table for batch in batches), plan, scales)
+    rejects = pa.concat_tables([*(batch.rejects for batch in batches), cleaned.rejects])
+    rejects = rejects.sort_by([("source", "ascending"), ("position", "ascending")])
+    ratings = Ratings(cleaned.table, plan, scales, rejects, tally, cleaned.duplicates, cleaned.dropped)
+    if check:
+        ratings.check()
+    return ratings
+
+
+def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> list[str]:
+    """What was decided while reading that the user may want to overrule."""
+    found = [*plan.warnings, *sorted(tally.warnings)]
+    if tally.unknown_times:
+        found.append(
+            f"{tally.unknown_times:,} times cannot be read, so those rows count as the oldest of a repeated pair. "
+            "Set input.date_format to their spelling."
+        )
+    for view, scale in scales.items():
+        values = tally.values.get(view, {})
+        if scale.source == "no values":
+            found.append(f"No row has a rating of {view}. Leave it out of input.criteria.")
+        elif scale.source != "job" and 0 in scale.markers and values.get(0):
+            found.append(
+                f'{values[0]:,} zeros in {view} are read as "not rated". '
+                f"If its scale starts at 0, set input.scales.{view} to [0, {scale.high:g}]."
+            )
+    return found
