@@ -80,8 +80,7 @@ def spellings(name: str) -> set[str]:
         found.add("".join(parts[1:]))
     if len(parts) > 2 and (parts[0] in (parts[1], "user") or parts[1].startswith((parts[0], "user"))):
         found.add("".join(parts[1:]))
-    found |= {short for long in found for short in [re.sub(r"^(review|beer(?=beer)|user(?=profile))", "", long)]}
-    found |= {re.sub(r"^(beer)\1", r"\1", long) for long in found}
+    found |= {re.sub(r"^(review|beer(?=beer)|user(?=profile))", "", long) for long in found}
     return found - {""}
 
 
@@ -101,8 +100,10 @@ def why_not_a_criterion(name: str) -> str | None:
         return "an index"
     if criterion_name(name) in CRITERIA:
         return None
-    if any(candidates(role, [name]) for role in ("user", "item", "time")) or re.search(r"(er|ery|view)id$", parts[-1]):
-        return "an id or a time"
+    if spellings(name) & (ROLES["user"][0] | ROLES["item"][0]) or re.search(r"(er|ery|view)id$", parts[-1]):
+        return "an id"
+    if candidates("time", [name]):
+        return "a time"
     for what, marks in _NOT_CRITERIA.items():
         is_rated = what == "a price" and _RATING_WORDS & set(parts)  # price_rating is an opinion
         if set(parts) & set(marks.split()) and not is_rated:

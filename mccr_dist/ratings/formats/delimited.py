@@ -43,6 +43,7 @@ class Delimited(TextSource):
     quoted: bool = True
     has_header: bool = True
     first_line: int = 1
+    quotes_all_text: bool = False  # as R writes; a bare NA is then a missing value, even among ids
 
     def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
         return split_quoted(data, newlines, final, self.delimiter) if self.quoted else (newlines, True)
@@ -98,6 +99,9 @@ class Delimited(TextSource):
                 include_columns=[str(i) for i in wanted],
                 column_types={str(i): coded if i in repetitive else pa.string() for i in wanted},
                 check_utf8=False,
+                null_values=["NA"],
+                strings_can_be_null=self.quotes_all_text,
+                quoted_strings_can_be_null=False,
             ),
         )
         if table.num_rows + len(uneven) != len(block.lines):  # Arrow also ends a row at a lone carriage return
@@ -106,7 +110,7 @@ class Delimited(TextSource):
         columns = {i: _trimmed(table[str(i)]) for i in wanted}
         # An empty row and a repeated header show in any one column.
         probe, name = columns[wanted[0]], self.names[wanted[0]]
-        doubtful = pc.is_in(probe, pa.array(["", name, _BOM + name, f'{_BOM}"{name}"']))
+        doubtful = pc.is_in(probe, pa.array(["", None, name, _BOM + name, f'{_BOM}"{name}"']))
         if doubtful.true_count:
             keep = pc.invert(doubtful)
             return {i: column.filter(keep) for i, column in columns.items()}, rows[keep.to_numpy(zero_copy_only=False)]
@@ -127,6 +131,9 @@ class Delimited(TextSource):
             elif any(cells[width:]):
                 broken.append((line, f"too many cells: {len(cells)} for {width} columns"))
             else:
+                if self.quotes_all_text and "NA" in cells:
+                    marked = split_cells(record.replace('"NA"', '"quoted"'), self.delimiter, self.quoted) or cells
+                    cells = ["" if mark == "NA" else cell for cell, mark in zip(cells, marked, strict=False)]
                 rows.append([cells[index] if index < len(cells) else "" for index in wanted])
                 lines.append(line)
         return Cells.of_rows(wanted, rows, lines, broken)

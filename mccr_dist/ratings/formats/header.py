@@ -25,6 +25,7 @@ class _Row:
     line: int
     next_line: int
     cells: list[str]
+    quotes: int
 
 
 def sniff_delimited(text: Text, encoding: str, head: bytes, settings: InputSettings, score: HeaderScore) -> Delimited:
@@ -61,7 +62,10 @@ def sniff_delimited(text: Text, encoding: str, head: bytes, settings: InputSetti
             names = ("", *names)
     else:
         names, line = tuple(f"column_{n}" for n in range(1, width + 1)), 1
-    return Delimited(text.location, names, text, encoding, delimiter, settings.quoted, has_header, line)
+    quotes_all_text = has_header and settings.quoted and first.quotes >= 2 * len(first.cells)
+    return Delimited(
+        text.location, names, text, encoding, delimiter, settings.quoted, has_header, line, quotes_all_text
+    )
 
 
 def _rows(head: bytes, delimiter: str, quoted: bool) -> list[_Row]:
@@ -77,7 +81,7 @@ def _rows(head: bytes, delimiter: str, quoted: bool) -> list[_Row]:
         cells = split_cells(decode(record), delimiter, quoted)
         next_line = line + record.count(b"\n")
         if cells and any(cells):
-            rows.append(_Row(line, next_line, cells))
+            rows.append(_Row(line, next_line, cells, record.count(b'"')))
         if len(rows) == _ROWS:
             break
         line = next_line
