@@ -10,6 +10,7 @@ from mccr_dist.ratings.plan import Piece, ReadPlan, plan_read
 from mccr_dist.ratings.reading import Batch, read_piece
 from mccr_dist.ratings.rejects import REJECTS, check_rejects, count_reasons, placeholder_warning
 from mccr_dist.ratings.scales import Scale, resolve_scales
+from mccr_dist.ratings.starter import starter_job
 from mccr_dist.ratings.synth import synthesize
 from mccr_dist.ratings.tally import Tally
 from mccr_dist.ratings.whole import Ratings, read_ratings, reading_warnings
@@ -34,5 +35,6 @@ __all__ = [
     "read_ratings",
     "reading_warnings",
     "resolve_scales",
+    "starter_job",
     "synthesize",
 ]

@@ -3,5 +3,5 @@
 RECORD_BYTES = 4 << 20
 NESTING = 32
 COLUMNS = 4096
-CRITERIA = 64
+CRITERIA = 63  # with the overall rating, one bit each in an edge's mask
 TITLE_ROWS = 50

@@ -69,14 +69,14 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     if found["overall"] is None and "overall" not in given and rated:
         if len(rated) > 1:
             raise InputError(
-                f"No column of {source.location} is named like an overall rating; it could be {_listed(source, rated)}. "
+                f"The overall rating in {source.location} could be {_listed(source, rated, ' or ')}. "
                 "Set input.columns.overall to one of them, or to none to count every row as a like."
             )
-        found["overall"] = rated.pop()
         warnings.append(
-            f"{_listed(source, [found['overall']])} is the only column of ratings, so it is taken as the overall one. "
+            f"{_listed(source, rated)} is the only column of ratings, so it is taken as the overall one. "
             "If it is not, set input.columns.overall."
         )
+        found["overall"] = rated.pop()
     if settings.criteria is None:
         criteria = _named(source, rated)
     else:

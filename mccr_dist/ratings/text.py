@@ -33,7 +33,13 @@ _COMPRESSIONS: dict[str, tuple[tuple[bytes, ...], Callable[[Any], Any]]] = {
 # where in a file the first accent comes.
 _WESTERN = [bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256)]
 _AS_LATIN1 = "mccr-latin-1"
-codecs.register_error(_AS_LATIN1, lambda error: (_WESTERN[error.object[error.start]], error.start + 1))  # type: ignore[attr-defined]
+
+
+def _as_latin1(error: Any) -> tuple[str, int]:
+    return _WESTERN[error.object[error.start]], error.start + 1
+
+
+codecs.register_error(_AS_LATIN1, _as_latin1)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,26 @@ import pyarrow.compute as pc
 from mccr_dist.errors import InputError
 
 BLANKS = frozenset(
-    {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "nil", "\\n", "-", "--", "–", "—", "?", "."}
-)  # noqa: RUF001
+    {
+        "",
+        "na",
+        "n/a",
+        "#n/a",
+        "<na>",
+        "nan",
+        "nat",
+        "null",
+        "none",
+        "nil",
+        "\\n",
+        "-",
+        "--",
+        "\u2013",
+        "\u2014",
+        "?",
+        ".",
+    }
+)
 
 _PLAIN = r"^-?[0-9]{1,15}(\.[0-9]{1,25})?$"
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,3})?"

@@ -1,13 +1,15 @@
 """Reading all the ratings in this process, with the functions that the engines spread over workers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist.columns import ITEM, USER
+from mccr_dist.columns import ITEM, ITEM_NAME, TIME, USER
 from mccr_dist.config.input import InputSettings
 from mccr_dist.ratings.cleaning import clean
 from mccr_dist.ratings.plan import PIECE_BYTES, ReadPlan, plan_read
@@ -47,9 +49,13 @@ class Ratings:
         reasons = {row["values"]: row["counts"] for row in pc.value_counts(self.rejects["reason"]).to_pylist()}
         check_rejects(self.rows, self.rejected, reasons, self.plan.settings)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, item_names: pa.Table | None = None) -> dict[str, Any]:
         """How the input was read and what it holds, for JSON."""
         by_user = pc.value_counts(self.table[USER])
+        items = pc.unique(self.table[ITEM])
+        names = [table for table in (self.table, item_names) if table is not None and ITEM_NAME in table.column_names]
+        named = [chunk for table in names for chunk in table[ITEM].filter(table[ITEM_NAME].is_valid()).chunks]
+        times = pc.min_max(self.table[TIME]).as_py().values()
         warnings = reading_warnings(self.plan, self.tally, self.scales)
         if len(by_user):
             heaviest = by_user[int(by_user.field("counts").to_numpy().argmax())].as_py()
@@ -59,7 +65,9 @@ class Ratings:
             "rows": self.rows,
             "ratings": self.ratings,
             "users": len(by_user),
-            "items": pc.count_distinct(self.table[ITEM]).as_py(),
+            "items": len(items),
+            "named_items": pc.is_in(items, pa.chunked_array(named, items.type)).true_count,
+            "time_range": None if None in times else [str(np.datetime64(time, "s")) for time in times],
             "duplicates": self.duplicates,
             "rejected": self.rejected,
             "dropped": self.dropped,
@@ -106,7 +114,7 @@ def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> 
             "Set input.date_format to their spelling."
         )
     for view, scale in scales.items():
-        values = tally.values.get(view, {})
+        values = tally.values.get(view, Counter())
         if scale.source == "no values":
             found.append(f"No row has a rating of {view}. Leave it out of input.criteria.")
         elif scale.source != "job" and 0 in scale.markers and values.get(0):

@@ -60,7 +60,7 @@ class Delimited(TextSource):
         left = np.ones(len(block.lines), bool)
         left[rows] = False
         rest = self._parse_each(
-            ((int(block.lines[at]), decode(block.record(at))) for at in np.flatnonzero(left)), wanted
+            ((int(block.lines[at]), decode(block.record(at))) for at in np.flatnonzero(left).tolist()), wanted
         )
         if not len(rest.lines):
             return Cells(columns, block.lines[rows], rest.broken)

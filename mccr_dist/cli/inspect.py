@@ -1,0 +1,118 @@
+"""`mccr inspect`."""
+
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mccr_dist.errors import InputError
+
+
+def inspect(
+    uri: Annotated[str | None, typer.Argument(metavar="[URI]", help="A file, folder or glob of ratings.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    job_file: Annotated[
+        str | None, typer.Option("--job", metavar="JOB.yaml", help="Read as this job file would.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a key, such as input.columns.user=2.")
+    ] = None,
+    write_job: Annotated[
+        Path | None, typer.Option(metavar="JOB.yaml", help="Write a starter job file that reads the input this way.")
+    ] = None,
+) -> None:
+    """Show how ratings will be read: format, columns, scales, counts and warnings."""
+    _keep_pandas_out()
+    from mccr_dist.config.loading import load_job, parse_overrides
+    from mccr_dist.ratings import read_item_names, read_ratings, starter_job
+    from mccr_dist.store import Location, list_inputs
+
+    job = load_job(job_file, parse_overrides(settings or []) | ({"input": uri} if uri else {}))
+    if not job.input.uri:
+        raise InputError("No ratings are named. Give a file, a folder or a glob, or --job with a job file.")
+    files = list_inputs(Location.of(job.input.uri, job.storage))
+    ratings = read_ratings(files, job.input, needs_time=job.split.kind in ("time", "last"), check=False)
+    summary = ratings.summary(read_item_names(job.input, job.storage))
+    typer.echo(json.dumps(summary, indent=1) if as_json else "\n".join(_lines(summary)))
+    ratings.check()
+    if write_job:
+        _write_new(write_job, starter_job(ratings.plan, ratings.scales, job.storage))
+        typer.echo(f"Wrote {write_job}. Next: mccr run {write_job}", err=True)
+
+
+def _keep_pandas_out() -> None:
+    """Arrow imports pandas, if it can, when it first converts a value. That takes longer than reading a small file."""
+    if "pandas" not in sys.modules:
+        import pyarrow as pa
+
+        sys.modules["pandas"] = None  # type: ignore[assignment]
+        try:
+            pa.array([0])
+        finally:
+            del sys.modules["pandas"]
+
+
+def _write_new(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written ({error.strerror}). Give --write-job a new file.") from error
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    about = [summary["format"], summary["compression"], summary["encoding"]]
+    if "delimiter" in summary:
+        about += [f"delimiter {summary['delimiter']!r}", None if summary["header"] else "no header"]
+    about += [summary["layout"] and f"{summary['layout']} layout", summary["files"] > 1 and f"{summary['files']} files"]
+    columns = summary["columns"]
+    counts = ", ".join(f"{summary[key]:,} {key}" for key in ("duplicates", "rejected", "dropped"))
+    yield from _aligned(
+        [
+            ("Format", ", ".join(filter(None, about))),
+            ("Rows", f"{summary['rows']:,}: {summary['ratings']:,} ratings, {counts}"),
+            ("Users", f"{summary['users']:,} in {columns['user']}"),
+            ("Items", f"{summary['items']:,} in {columns['item']}, {summary['named_items']:,} with a name"),
+            (
+                "Time",
+                f"{' to '.join(summary['time_range'] or ['unknown'])} in {columns['time']}"
+                if columns["time"]
+                else "none",
+            ),
+            *(("Not read", f"{name}: {reason}") for name, reason in summary["ignored"].items()),
+        ]
+    )
+    yield ""
+    sources = {"overall": columns["overall"] or "none"} | summary["criteria"]
+    yield from _aligned(
+        [("View", "Column", "Scale", "From", "Liked from", "Rated", "Liked")]
+        + [
+            (
+                view,
+                sources[view],
+                f"{scale['low']:g} to {scale['high']:g}",
+                scale["source"],
+                f"{scale['threshold']:g}",
+                f"{summary['rated'][view]:,}",
+                f"{summary['liked'][view]:,}",
+            )
+            for view, scale in summary["scales"].items()
+        ]
+    )
+    if summary["rejected"] or summary["warnings"]:
+        yield ""
+    for reject in summary["first_rejects"]:
+        yield "Rejected {source}:{position}: {reason}".format(**reject)
+    if more := summary["rejected"] - len(summary["first_rejects"]):
+        yield f"... and {more:,} more"
+    for warning in summary["warnings"]:
+        yield f"Warning: {warning}"
+
+
+def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

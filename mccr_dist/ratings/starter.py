@@ -1,0 +1,42 @@
+"""A job file that spells out how an input was read, so that it is read the same way when the data changes."""
+
+from typing import Any
+
+import yaml
+
+from mccr_dist.config.input import NO_COLUMN, Column, ColumnSettings
+from mccr_dist.config.storage import StorageSettings
+from mccr_dist.ratings.plan import ReadPlan
+from mccr_dist.ratings.scales import Scale
+
+
+def starter_job(plan: ReadPlan, scales: dict[str, Scale], storage: StorageSettings) -> str:
+    section = plan.settings.model_dump(mode="json", exclude_defaults=True)
+    if len({frozenset(file.source.names) for file in plan.files}) == 1:
+        section |= _columns(plan)
+    section["scales"] = {
+        view: "votes" if scale.source == "votes" else [scale.low, scale.high]
+        for view, scale in scales.items()
+        if scale.low < scale.high
+    }
+    job = {"input": section, "output": "out", "top_n": 50}
+    if changed := storage.model_dump(mode="json", exclude_defaults=True):
+        job["storage"] = changed
+    text = yaml.safe_dump(job, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+    return "# docs/settings.md lists every key.\n" + text
+
+
+def _columns(plan: ReadPlan) -> dict[str, Any]:
+    source, roles = plan.files[0].source, plan.files[0].roles
+    has_header = source.describe().get("header", True)
+
+    def column(index: int | None) -> Column:
+        if index is None:
+            return NO_COLUMN
+        name = source.names[index]
+        return name if has_header and name and source.names.count(name) == 1 else index + 1
+
+    return ({} if has_header else {"header": False}) | {
+        "columns": {role: column(getattr(roles, role)) for role in ColumnSettings.model_fields},
+        "criteria": {view: column(index) for view, index in roles.criteria.items()},
+    }
