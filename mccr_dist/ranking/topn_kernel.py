@@ -37,6 +37,9 @@ TASKS_PER_THREAD = 8
 INDEX_BITS = 0xFFFF_FFFF
 NO_ITEM = -0x7F80_0001 << 32  # the key of score -inf, below that of any item
 
+# Helpers are called only from compiled code, and compile sooner without entry points for Python and C.
+_helper = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
+
 
 def fused_top_n(
     users: torch.Tensor, items: torch.Tensor, n: int, offsets: np.ndarray, excluded: np.ndarray, boost: torch.Tensor
@@ -114,7 +117,7 @@ def _rank_users(
             barred[excluded[entry]] = 0
 
 
-@njit
+@_helper
 def _lane_rows(rows: int) -> np.ndarray:
     """Room for float32 [rows, LANES] that starts on a cache line, so that no vector straddles two."""
     room = np.empty(rows * LANES + 16, np.float32)
@@ -122,19 +125,21 @@ def _lane_rows(rows: int) -> np.ndarray:
     return room[skip : skip + rows * LANES].reshape((rows, LANES))
 
 
-@njit
+@_helper
 def _transpose(source: np.ndarray, first_row: int, lanes: int, first_column: int, target: np.ndarray) -> None:
-    """Lay `lanes` rows of `source` along the lanes of `target`, with zeros where `source` ends."""
+    """Lay `lanes` rows of `source` along the lanes of `target`, the last repeated, and zeros past its columns."""
     columns = max(0, min(len(target), source.shape[1] - first_column))
-    if lanes < LANES or columns < len(target):
-        target.fill(0)
-    for lane in range(lanes):
-        row = source[first_row + lane, first_column:]
+    for group in range(0, LANES, 8):  # few enough rows at a time for the processor to prefetch
         for column in range(columns):
-            target[column, lane] = row[column]
+            for lane in range(group, group + 8):
+                row = first_row + min(lane, lanes - 1)
+                target[np.uint64(column), np.uint64(lane)] = source[np.uint64(row), np.uint64(first_column + column)]
+    for column in range(columns, len(target)):
+        for lane in range(LANES):
+            target[column, lane] = 0
 
 
-@njit(inline="always")
+@_helper
 def _replace_root(heaps: np.ndarray, lane: int, size: int, key: int) -> None:
     """Put `key` in place of the least of a lane's first `size` keys."""
     parent, child = 0, 1
@@ -147,14 +152,14 @@ def _replace_root(heaps: np.ndarray, lane: int, size: int, key: int) -> None:
     heaps[lane, parent] = key
 
 
-@njit
+@_helper
 def _key(score: np.float32, item: int) -> np.int64:
     """One integer that orders by score and then by lower index."""
     bits = np.int64(np.float32(score + np.float32(0)).view(np.int32))  # adding zero turns -0.0 into 0.0
     return (bits ^ (bits >> 31 & 0x7FFF_FFFF)) << 32 | (INDEX_BITS - item)
 
 
-@njit
+@_helper
 def _score(key: int) -> np.float32:
     bits = key >> 32
     return np.int32(bits ^ (bits >> 31 & 0x7FFF_FFFF)).view(np.float32)
