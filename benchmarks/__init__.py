@@ -1,0 +1,1 @@
+"""Speed and memory benchmarks, each beside the library that it is compared with."""
