@@ -43,16 +43,21 @@ def inspect(
         typer.echo(f"Wrote {write_job}. Next: mccr run {write_job}", err=True)
 
 
+class _NoPandas:
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def _keep_pandas_out() -> None:
     """Arrow imports pandas, if it can, when it first converts a value. That takes longer than reading a small file."""
-    if "pandas" not in sys.modules:
-        import pyarrow as pa
+    import pyarrow as pa
 
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        try:
-            pa.array([0])
-        finally:
-            del sys.modules["pandas"]
+    sys.meta_path.insert(0, finder := _NoPandas())
+    try:
+        pa.array([0])  # Arrow remembers the answer
+    finally:
+        sys.meta_path.remove(finder)
 
 
 def _write_new(path: Path, text: str) -> None:
