@@ -7,6 +7,14 @@ from pydantic import Field, field_validator
 from mccr_dist.config.base import Section
 
 
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
 class MonitoringSettings(Section):
     """Prometheus metrics. Nothing is served or pushed unless `port` or `pushgateway` is set."""
 
@@ -31,7 +39,6 @@ class MonitoringSettings(Section):
             raise ValueError(
                 "must not hold credentials or a query; set MCCR_PUSHGATEWAY_USERNAME and MCCR_PUSHGATEWAY_PASSWORD"
             )
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        if not is_http_url(url):
             raise ValueError("must be a URL such as http://pushgateway:9091")
         return url.rstrip("/")
