@@ -1,0 +1,102 @@
+"""`mccr submit`."""
+
+import sys
+from pathlib import PurePosixPath
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mccr_dist.errors import InputError
+
+if TYPE_CHECKING:
+    from mccr_dist.config import Job
+    from mccr_dist.pipeline.submit import Cluster, JobState
+
+_EXISTING = "A job that was already submitted"
+
+
+def submit(
+    job_file: Annotated[str | None, typer.Argument(metavar="[JOB.yaml]", help="The job file to ship.")] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The head's dashboard: http://HEAD:8265."),
+    ] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="Name the run, or resume it.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Publish even where a check fails.")] = False,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting of the job file.")
+    ] = None,
+    wait: Annotated[bool, typer.Option(help="Stream the log, and exit with the job's own exit code.")] = True,
+    shared_paths: Annotated[
+        bool, typer.Option("--shared-paths", help="Allow absolute paths: every node mounts them in the same place.")
+    ] = False,
+    status: Annotated[
+        str | None, typer.Option(metavar="JOB_ID", help="Print its state.", rich_help_panel=_EXISTING)
+    ] = None,
+    logs: Annotated[
+        str | None,
+        typer.Option(metavar="JOB_ID", help="Stream its log, and exit with its exit code.", rich_help_panel=_EXISTING),
+    ] = None,
+    stop: Annotated[
+        str | None, typer.Option(metavar="JOB_ID", help="Have it checkpoint and stop.", rich_help_panel=_EXISTING)
+    ] = None,
+) -> None:
+    """Run a job on a Ray cluster, and print Ray's id for it."""
+    if sum(bool(choice) for choice in (job_file, status, logs, stop)) != 1:
+        raise InputError("Give exactly one of a job file, --status JOB_ID, --logs JOB_ID and --stop JOB_ID.")
+    if not address:
+        raise InputError("No cluster is named. Give its dashboard address, such as --address http://HEAD:8265.")
+    if status:
+        typer.echo(_describe(_connect(address).state(status)))
+    elif stop:
+        typer.echo(_describe(_connect(address).stop(stop)))
+    elif logs:
+        _follow(_connect(address), logs)
+    else:
+        from mccr_dist.config import load_job, parse_overrides
+
+        flags = {key: value for key, value in (("run_id", run_id), ("force", force)) if value}
+        # Inside a Ray job, the cluster is the one that runs it.
+        job = load_job(job_file, parse_overrides(settings or []) | flags | {"address": None})
+        _check_reachable(job, shared_paths)
+        cluster = _connect(address)
+        job_id = cluster.submit(job.to_yaml())
+        typer.echo(job_id)
+        if wait:
+            _follow(cluster, job_id)
+
+
+def _connect(address: str) -> "Cluster":
+    from mccr_dist.pipeline.submit import Cluster
+
+    return Cluster(address)
+
+
+def _check_reachable(job: "Job", shared_paths: bool) -> None:
+    uris = job.uris()
+    for key in ("input", "output"):
+        if key not in uris:
+            raise InputError(f"The job has no {key}. Add `{key}: s3://BUCKET/KEY` to the job file.")
+    for key, uri in uris.items():
+        path = uri.removeprefix("file://")
+        if "://" not in path and not (shared_paths and PurePosixPath(path).is_absolute()):
+            raise InputError(
+                f"{key} is the local path {uri}, which the cluster's nodes cannot see. Use an s3:// URI, or an "
+                "absolute path on a file system that every node mounts, with --shared-paths."
+            )
+
+
+def _follow(cluster: "Cluster", job_id: str) -> None:
+    try:
+        state = cluster.follow(job_id, lambda text: print(text, end="", file=sys.stderr, flush=True))
+    except KeyboardInterrupt:
+        typer.echo(f"\nThe job goes on. To end it: mccr submit --address {cluster.address} --stop {job_id}", err=True)
+        raise typer.Exit(130) from None
+    typer.echo(f"Job {job_id}: {_describe(state)}", err=True)
+    raise typer.Exit(state.exit_code or 0)
+
+
+def _describe(state: "JobState") -> str:
+    if state.exit_code is None:
+        return state.status
+    return f"{state.status}, exit code {state.exit_code}" + (f". {state.reason}" if state.reason else "")
