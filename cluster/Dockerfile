@@ -1,0 +1,49 @@
+# The image of every pod and node. Build it from the top of the repository:
+#   docker build -f cluster/Dockerfile --target cuda -t mccr-dist:0.1.0-cuda .
+#   docker build -f cluster/Dockerfile --target cpu --build-arg TORCH_INDEX=URL -t mccr-dist:0.1.0-cpu .
+
+FROM python:3.11-slim-bookworm AS base
+# KubeRay's probes may call wget, and DGL links against libgomp.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libgomp1 wget \
+    && rm -rf /var/lib/apt/lists/*
+# Without ray_bootstrap_config.yaml, Ray's dashboard asks cloud metadata addresses where it runs.
+RUN useradd --create-home --uid 1000 --user-group mccr \
+    && echo '{}' > /home/mccr/ray_bootstrap_config.yaml
+# No virtual environment: KubeRay may start Ray in a login shell, which resets PATH.
+ENV HOME=/home/mccr \
+    PIP_NO_CACHE_DIR=1 \
+    PYTHONUNBUFFERED=1 \
+    DGLBACKEND=pytorch \
+    NUMBA_CACHE_DIR=/tmp/numba \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled \
+    RAY_GRAFANA_HOST=DISABLED \
+    RAY_ENABLE_UV_RUN_RUNTIME_ENV=0 \
+    RAY_DATA_USE_DATASOURCE_V2=0 \
+    RAY_JOB_STOP_WAIT_TIME_S=60
+WORKDIR /home/mccr
+COPY requirements.lock /opt/mccr/requirements.lock
+COPY cluster/start-node.sh /usr/local/bin/start-node.sh
+
+FROM base AS wheel
+COPY pyproject.toml README.md /src/
+COPY mccr_dist /src/mccr_dist
+RUN pip wheel --no-deps --wheel-dir /wheels /src
+
+# torch's default build brings its own CUDA libraries, so the node supplies only the driver.
+FROM base AS cuda
+RUN pip install -c /opt/mccr/requirements.lock torch \
+    && python -c "import torch; assert torch.version.cuda, 'the package index gave a CPU build of torch'"
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install -c /opt/mccr/requirements.lock /wheels/*.whl
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000
+CMD ["mccr", "--help"]
+
+# TORCH_INDEX is the index of CPU builds that PyTorch's install page gives. Without it, torch is several GB larger.
+FROM base AS cpu
+ARG TORCH_INDEX
+RUN pip install -c /opt/mccr/requirements.lock ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch
+RUN --mount=from=wheel,source=/wheels,target=/wheels pip install -c /opt/mccr/requirements.lock /wheels/*.whl
+USER 1000:1000
+CMD ["mccr", "--help"]
