@@ -1,0 +1,85 @@
+# Written by update-rules.sh from cluster/prometheus/alerts.yml. Edit that file.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: mccr
+spec:
+  groups:
+    - name: mccr
+      rules:
+        # The second part covers a pipeline that has run but never published; the third, no sign of any pipeline.
+        - alert: MccrNoFreshLists
+          expr: |
+            time() - max by (pipeline) (mccr_last_success_timestamp_seconds{record="last_success"}) > 26 * 3600
+            or
+            (
+              max by (pipeline) (mccr_run_start_timestamp_seconds{record="last_run"})
+              unless on (pipeline) mccr_last_success_timestamp_seconds{record="last_success"}
+            )
+            or
+            absent(mccr_run_start_timestamp_seconds{record="last_run"})
+          for: 10m
+          labels:
+            severity: critical
+          annotations:
+            summary: '{{ or $labels.pipeline "Every pipeline" }} has published no lists for 26 hours, or ever.'
+            runbook_url: docs/monitoring.md#mccrnofreshlists
+
+        # The second part is a driver that was killed before it could push: started, never ended, past the deadline.
+        - alert: MccrRunFailed
+          expr: |
+            max by (pipeline, outcome) (mccr_run_outcome{record="last_run", outcome=~"failed|bad_input|stopped"}) == 1
+            or
+            label_replace(
+              max by (pipeline) (
+                mccr_run_start_timestamp_seconds{record="last_run"} < time() - 7 * 3600
+                unless mccr_run_end_timestamp_seconds >= mccr_run_start_timestamp_seconds
+              ),
+              "outcome", "vanished", "", ""
+            )
+          labels:
+            severity: warning
+          annotations:
+            summary: "The last run of {{ $labels.pipeline }} did not finish: {{ $labels.outcome }}."
+            runbook_url: docs/monitoring.md#mccrrunfailed
+
+        - alert: MccrRunHeldBack
+          expr: max by (pipeline) (mccr_run_outcome{record="last_run", outcome="held_back"}) == 1
+          labels:
+            severity: warning
+          annotations:
+            summary: A quality check kept the last run of {{ $labels.pipeline }} from being published.
+            runbook_url: docs/monitoring.md#mccrrunheldback
+
+        - alert: MccrTrainingStalled
+          expr: |
+            max by (pipeline) (
+              time() - mccr_progress_timestamp_seconds{record=""} > 15 * 60
+              and ignoring (stage) mccr_stage_active{record="", stage="train"} == 1
+            )
+          for: 5m
+          labels:
+            severity: warning
+          annotations:
+            summary: Training of {{ $labels.pipeline }} has made no progress for 20 minutes.
+            runbook_url: docs/monitoring.md#mccrtrainingstalled
+
+        - alert: MccrAccuracyDropped
+          expr: |
+            max by (pipeline) (mccr_validation_ndcg{record="last_run", system="model", cutoff="20"})
+            /
+            max by (pipeline) (max_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[7d]))
+            < 0.9
+          labels:
+            severity: warning
+          annotations:
+            summary: NDCG@20 of {{ $labels.pipeline }} is {{ $value | humanizePercentage }} of its best in 7 days.
+            runbook_url: docs/monitoring.md#mccraccuracydropped
+
+        - alert: MccrManyRowsRejected
+          expr: max by (pipeline) (mccr_input_rejected_rows{record="last_run"} / mccr_input_rows) > 0.01
+          labels:
+            severity: warning
+          annotations:
+            summary: The last run of {{ $labels.pipeline }} rejected {{ $value | humanizePercentage }} of its rows.
+            runbook_url: docs/monitoring.md#mccrmanyrowsrejected
