@@ -1,10 +1,15 @@
+import gzip
 import os
 from pathlib import Path
 
 import pytest
 import s3fs
+import yaml
 
+from tests.services.kubernetes_api import api_server, only, render
 from tests.services.minio import Minio
+from tests.services.prometheus import Pushgateway
+from tests.services.servers import wait_for
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,3 +51,22 @@ def minio(minio_server, monkeypatch):
 def bucket(minio):
     """`s3://NAME` of a new, empty bucket."""
     return minio.new_bucket()
+
+
+@pytest.fixture(scope="module")
+def pushgateway(tmp_path_factory):
+    with Pushgateway(tmp_path_factory.mktemp("pushgateway")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def kubectl(shared, tmp_path_factory):
+    """An administrator of an API server that has KubeRay's schemas and the manifests' namespace."""
+    schemas = [
+        yaml.load(gzip.decompress(path.read_bytes()), yaml.CSafeLoader)
+        for path in (shared / "kuberay-crds").glob("*.yaml.gz")
+    ]
+    with api_server(tmp_path_factory.mktemp("kubernetes")) as admin:
+        admin("apply", "--server-side", "--filename=-", objects=[*schemas, only(render("base"), "Namespace")])
+        wait_for(lambda: admin.attempt("get", "rayjobs,rayclusters").returncode == 0, "KubeRay's schemas")
+        yield admin

@@ -1,0 +1,88 @@
+"""A Ray head, started by cluster/start-node.sh, and a worker node. Each has its own home and working folder."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+from mccr_dist.pipeline import ray_env
+from tests.services.servers import ROOT, Server, free_port
+
+
+@dataclass(frozen=True)
+class RayCluster:
+    url: str
+    token_file: Path
+    metrics_addresses: list[str]
+
+    def get(self, path):
+        headers = {"Authorization": f"Bearer {self.token_file.read_text()}"}
+        response = requests.get(self.url + path, headers=headers, timeout=60)
+        response.raise_for_status()
+        return response.json()
+
+    def node_ids(self):
+        try:
+            nodes = self.get("/api/v0/nodes")["data"]["result"]["result"]
+        except requests.RequestException:
+            return []
+        return [node["node_id"] for node in nodes if node["state"] == "ALIVE"]
+
+    def client(self, *arguments, **variables):
+        """Run `python -m ...` as someone who has the cluster's token, and no S3 credentials."""
+        env = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RAY_AUTH_"))}
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token_file)} | variables
+        command = [sys.executable, "-m", *map(str, arguments)]
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=840)
+
+    def submit(self, *arguments, **variables):
+        return self.client("mccr_dist", "submit", "--address", self.url, *arguments, **variables)
+
+
+@contextmanager
+def ray_cluster(env):
+    """Each node has one CPU, so two ranks need both nodes. `env` is added to the nodes' environment."""
+    with ExitStack() as stack:
+        # Short, because Ray's sockets are below it.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)))
+        gcs, dashboard, metrics = free_port(), free_port(), [free_port(), free_port()]
+        cluster = RayCluster(f"http://127.0.0.1:{dashboard}", folder / "token", [f"127.0.0.1:{m}" for m in metrics])
+        cluster.token_file.write_text(secrets.token_hex(32))
+        head = _node(metrics[0]) | {"port": gcs, "dashboard_port": dashboard, "ray_client_server_port": free_port()}
+        worker = _node(metrics[1]) | {"gcs_address": f"127.0.0.1:{gcs}", "temp_dir": str(folder / "worker" / "ray")}
+        options = [f"--{name.replace('_', '-')}={value}" for name, value in head.items()]
+        commands = {
+            "head": [ROOT / "cluster" / "start-node.sh", "head", *options],
+            "worker": [sys.executable, "-P", Path(__file__).with_name("ray_worker_node.py"), json.dumps(worker)],
+        }
+        for count, (name, command) in enumerate(commands.items(), 1):
+            home = folder / name
+            variables = ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY | ray_env.private_home(home) | env
+            variables |= {
+                "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN_PATH": str(cluster.token_file),
+                "RAY_TMPDIR": str(home),
+            }
+            stack.enter_context(Server(command, home, lambda n=count: len(cluster.node_ids()) == n, variables))
+        yield cluster
+
+
+def _node(metrics_port):
+    return {
+        "node_ip_address": "127.0.0.1",
+        "num_cpus": 1,
+        "num_gpus": 0,
+        "object_store_memory": 300_000_000,
+        "metrics_export_port": metrics_port,
+        "dashboard_agent_listen_port": free_port(),
+        "min_worker_port": 0,
+        "max_worker_port": 0,
+    }
