@@ -12,6 +12,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.ratings import vocabulary
 from mccr_dist.ratings.formats import Source, open_source
 from mccr_dist.ratings.formats.delimited import Delimited, split_cells
+from mccr_dist.ratings.formats.records import Snap
 from mccr_dist.ratings.text import BLOCK_BYTES, Span, read_blocks
 from mccr_dist.ratings.values import parse_ids
 from mccr_dist.store import Location, list_inputs
@@ -29,22 +30,24 @@ def read_ids(location: Location, column: str) -> pa.Array:
     for file in list_inputs(location):
         source = open_source(file.location, InputSettings(), lambda cells: 2 * bool(find(cells)))
         indexes = find(source.names)
-        if isinstance(source, Delimited) and (not indexes or len(source.names) == 1 or source.delimiter == " "):
+        is_table = isinstance(source, Delimited) and len(source.names) > 1 and source.delimiter != " "
+        if isinstance(source, Snap | Delimited) and not (indexes and is_table):
             found.append(_read_lines(source, column))
-        elif len(indexes) == 1:
-            found += _read_columns(source, indexes)[0]
+        elif len(indexes) == 1 or len(source.names) == 1:
+            found += _read_columns(source, indexes or [0])[0]
         elif source.names:
             raise _no_column(source, f"one column named {column}")
     ids = pa.concat_arrays(found)
     return ids.filter(pc.not_equal(ids, ""))
 
 
-def _read_lines(source: Delimited, column: str) -> pa.Array:
+def _read_lines(source: Snap | Delimited, column: str) -> pa.Array:
     """Each line is an id, whatever it holds. Only a first line that is named like the column is a header."""
     blocks = read_blocks(source.text, Span(), lambda _data, newlines, _final: (newlines, True), BLOCK_BYTES)
     lines = [line for block, _ in blocks for _, record in block.texts() if (line := record.strip())]
     if (
-        len(lines) > 1
+        isinstance(source, Delimited)
+        and len(lines) > 1
         and len(source.names) > 1
         and source.delimiter != " "
         and all(source.delimiter in line for line in lines)
@@ -68,7 +71,8 @@ def read_item_names(settings: InputSettings, storage: StorageSettings) -> pa.Tab
         if len(indexes) < 2:
             if len(source.names) != 2:
                 raise _no_column(source, f"the columns {ITEM} and {ITEM_NAME}")
-            indexes = [0, 1]
+            # A header that is read as a row only names an item that does not exist.
+            source, indexes = open_source(file.location, InputSettings(header=False), lambda _: 0), [0, 1]
         for ids, titles in zip(*_read_columns(source, indexes), strict=True):
             names.update(pair for pair in zip(ids.to_pylist(), titles.to_pylist(), strict=True) if all(pair))
     return pa.table({ITEM: pa.array(list(names), pa.string()), ITEM_NAME: pa.array(list(names.values()), pa.string())})

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from mccr_dist.columns import OVERALL
 from mccr_dist.config.input import InputSettings
@@ -22,6 +23,8 @@ PIECE_BYTES = 64 << 20
 
 # `order` is the file's index above these bits and the row's position in them, so it also says where a row came from.
 POSITION_BITS = 40
+
+_ROUNDED_ID = r"^[0-9][.,][0-9]+[eE]\+[0-9]+$"
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,13 @@ def plan_read(
     """Recognise each file and cut the large ones. What can be known to be wrong this early raises InputError."""
     planned: list[FilePlan] = []
     sizes: list[int] = []
+    empty: list[str] = []
     by_names: dict[tuple[str, ...], Roles] = {}
     denominators: dict[str, float] = {}
     for file in files:
         source = open_source(file.location, settings, partial(header_score, settings))
         if not source.names or not (len((sample := source.sample()).lines) or sample.broken):
+            empty.append(file.location.name)
             continue
         if source.names not in by_names:
             by_names[source.names] = find_roles(source, sample, settings, needs_time)
@@ -109,8 +114,6 @@ def plan_read(
         for view, index in one.views.items():
             if index in sample.columns and (found := usual_denominator(sample.columns[index])):
                 denominators.setdefault(view, found)
-        if needs_time:
-            _check_times(one, sample, settings)
         planned.append(one)
         sizes.append(file.size)
     if not planned:
@@ -120,6 +123,11 @@ def plan_read(
     views = [OVERALL, *dict.fromkeys(view for one in planned for view in one.roles.criteria)]
     planned = [_with_criteria(one, views) for one in planned]
     _check_views(planned, views, settings)
+    if len(shown := {one.day_first for one in planned} - {None}) == 1:
+        planned = [replace(one, day_first=True in shown) for one in planned]
+    if needs_time:
+        _check_times(planned[0], planned[0].source.sample(), settings)
+    skipped = [f"{len(empty)} of the files, such as {empty[0]}, have no rows."] if empty else []
     return ReadPlan(
         settings,
         planned,
@@ -129,13 +137,19 @@ def plan_read(
         _common_type([one.source.stored_type(one.roles.item) for one in planned]),
         needs_time,
         denominators,
-        _warnings(planned, views),
+        _warnings(planned, views) + skipped,
     )
 
 
 def _plan_file(source: Source, roles: Roles, sample: Cells) -> FilePlan:
-    for index in {roles.user, roles.item} & sample.columns.keys():
-        parse_ids(sample.columns[index], source.names[index])
+    for index in sorted({roles.user, roles.item} & sample.columns.keys()):
+        ids = parse_ids(sample.columns[index], source.names[index])
+        if len(mangled := ids.filter(pc.match_substring_regex(ids, _ROUNDED_ID))):
+            warning = (
+                f"Ids in {source.names[index]!r} look like {mangled[0].as_py()}, as if a spreadsheet had rounded them. "
+                "They are used as they are; export the column as text if digits were lost."
+            )
+            roles = replace(roles, warnings=(*roles.warnings, warning))
     return FilePlan(
         source, roles, day_comes_first(sample.columns[roles.time]) if roles.time in sample.columns else None
     )

@@ -1,7 +1,7 @@
 """Reading one piece into batches with the project's own columns."""
 
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,10 @@ from mccr_dist.ratings.values import parse_ids, parse_values
 # The space keeps the name apart from every criterion's.
 AMBIGUOUS_DATE = "ambiguous date"
 
+_NULL_LIKE = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
+_BATCH_ROWS = 1 << 19
+_BATCH_BLOCKS = 32  # bounds the memory where rows are long
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -34,8 +38,22 @@ def read_piece(plan: ReadPlan, piece: Piece) -> Iterator[Batch]:
     roles = file.roles
     indexes = (roles.user, roles.item, roles.time, roles.item_name, *file.views.values())
     wanted = list(dict.fromkeys(index for index in indexes if index is not None))
+    held: list[Batch] = []
     for cells in file.source.read(piece.span, wanted, list(file.views.values())):
-        yield _Converter(plan, file, cells).batch(piece.file)
+        held.append(_Converter(plan, file, cells).batch(piece.file))
+        if sum(batch.tally.rows for batch in held) >= _BATCH_ROWS or len(held) >= _BATCH_BLOCKS:
+            yield join_batches(held)
+            held = []
+    if held:
+        yield join_batches(held)
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    return Batch(
+        pa.concat_tables(batch.table for batch in batches),
+        pa.concat_tables(batch.rejects for batch in batches),
+        sum((batch.tally for batch in batches), Tally()),
+    )
 
 
 def with_nulls(values: np.ndarray, missing: np.ndarray) -> pa.Array:
@@ -49,6 +67,7 @@ class _Converter:
     def __init__(self, plan: ReadPlan, file: FilePlan, cells: Cells) -> None:
         self.plan, self.file, self.cells = plan, file, cells
         self.count = len(cells.lines)
+        self.warnings = cells.warnings
         self.faults: dict[int, str] = {}
         self.denominators: dict[str, np.ndarray] = {}
         self.unknown_times = np.empty(0, np.int64)
@@ -77,7 +96,8 @@ class _Converter:
             {view: histogram(numbers[keep]) for view, numbers in values.items()},
             {view: histogram(found[keep][found[keep] > 0]) for view, found in self.denominators.items()},
             len(self.unknown_times),
-            self.cells.warnings,
+            self.warnings,
+            len(rejected),
         )
         source = str(self.file.source.location)
         return Batch(table, rejects_table([(source, line, reason) for line, reason in rejected]), tally)
@@ -89,6 +109,12 @@ class _Converter:
     def _ids(self, index: int, role: str) -> pa.Array:
         ids = parse_ids(self.cells.columns[index], self.file.source.names[index])
         self._reject(np.flatnonzero(pc.binary_length(ids).to_numpy() == 0), f"no {role} id")
+        if (found := pc.is_in(ids, pa.array(_NULL_LIKE))).true_count:
+            self.warnings |= {
+                f"The {role} id {one!r} is read as an id. If it marks a missing one, list it in input.drop_{role}s."
+                for one in pc.unique(ids.filter(found)).to_pylist()
+                if one not in getattr(self.plan.settings, f"drop_{role}s")
+            }
         return ids
 
     def _values(self, view: str) -> np.ndarray:

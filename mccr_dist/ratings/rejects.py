@@ -59,7 +59,8 @@ def check_rejects(rows: int, rejected: int, reasons: Mapping[str, int], settings
 def placeholder_warning(user: str, count: int, ratings: int, users: int) -> str | None:
     """A warning where the heaviest user, with `count` of the ratings, is more likely many people than one."""
     others = (ratings - count) / max(users - 1, 1)
-    if users < 2 or count < 20 or count < 0.05 * ratings or count < 8 * others:
+    stands_out = (count >= 0.1 * ratings and count >= 5 * others) or (count >= 0.05 * ratings and count >= 100 * others)
+    if users < 2 or count < 20 or not stands_out:
         return None
     return (
         f"The user {user!r} has {count / ratings:.0%} of the ratings ({count:,}; the others average {others:.1f}). "

@@ -1,5 +1,6 @@
 """Which column holds what: as the job says, else by name, else by what the first rows look like."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -50,9 +51,10 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     for role in _WHAT:
         if role not in found:
             taken = {*found.values(), *criteria.values()}
-            found[role] = _recognise(
-                source, role, taken, must_be_sure=role != "item_name" and (role != "time" or needs_time)
-            )
+            if role == "time":
+                taken |= _clock_columns(source, sample)
+            must_be_sure = needs_time if role == "time" else role != "item_name"
+            found[role] = _recognise(source, role, taken, must_be_sure)
     user, item = found["user"], found["item"]
     if user is None or item is None:
         raise _missing(source, "user" if user is None else "item")
@@ -82,6 +84,13 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     else:
         reasons |= dict.fromkeys(rated, "not in input.criteria")
     ignored = {index: reason for index, reason in reasons.items() if reason}
+    if settings.criteria is None:
+        warnings += [
+            f"{_listed(source, [index])} is not read, because it is named like {reason}, but it holds small numbers. "
+            "If it is a criterion, list the criteria in input.criteria."
+            for index, reason in ignored.items()
+            if _may_be_misjudged(source.names[index], reason, sample.columns.get(index))
+        ]
     return Roles(user, item, found["overall"], found["time"], found["item_name"], criteria, ignored, tuple(warnings))
 
 
@@ -139,6 +148,23 @@ def _recognise(source: Source, role: str, taken: set[int | None], must_be_sure: 
     return found[0] if found else None
 
 
+def _clock_columns(source: Source, sample: Cells) -> set[int]:
+    """A `time` column of hours and minutes, which says less than the `date` beside it."""
+    return {
+        index
+        for index in vocabulary.candidates("time", source.names)
+        if len(column := sample.columns.get(index, ())) and re.match(r"\d\d?:\d\d(?!.*\d{4})", str(column[0])[:80])
+    }
+
+
+def _may_be_misjudged(name: str, reason: str, column: pa.Array | None) -> bool:
+    """People also rate the price, and the waiting time."""
+    if column is None or not (reason == "a price" or vocabulary.words(name)[-1:] == ("time",)):
+        return False
+    values = set(parse_values(column, ()).values.tolist())
+    return len(values & set(range(1, 6))) > 2 and all(value != value or value in range(-1, 11) for value in values)
+
+
 def _missing(source: Source, role: str, start: str = "No") -> InputError:
     if source.describe().get("header", True):
         return InputError(
@@ -172,6 +198,8 @@ def _why_not(name: str, sample: Cells, index: int, user: int, item: int) -> str 
         return None
     if not len(numbers):
         return "empty in the first rows"
+    if {str(cell).lower() for cell in column[:100].drop_null().to_pylist()} & {"true", "false", "yes", "no"}:
+        return "true or false"
     if np.mean(np.abs(numbers) > 100) > 0.1:
         return "numbers above 100"
     if len(numbers) > 10 and (np.diff(numbers) == 1).all():

@@ -34,7 +34,7 @@ class Scale:
 def resolve_scales(plan: ReadPlan, tally: Tally) -> dict[str, Scale]:
     """From the job, else the fractions, the layout or the values of all the files."""
     seen = {view: _without_wild(tally.values.get(view, Counter())) for view in plan.views}
-    if tally.values.get(OVERALL) is not None and not seen[OVERALL] and any(seen.values()):
+    if not seen[OVERALL] and tally.rejected < tally.rows / 2 and OVERALL not in plan.settings.scales:
         raise InputError(
             "No row has an overall rating. Set input.columns.overall to the right column, "
             "or to none to count every row as a like."
@@ -84,11 +84,8 @@ def _fits_layout(seen: Counter[float]) -> bool:
     """Copies of the known data sets are also passed round as 0/1 or on other scales, under the same names."""
     low, high = vocabulary.LAYOUT_SCALE
     inside = sum(count for value, count in seen.items() if low <= value <= high)
-    return (
-        any(low < value <= high for value in seen)
-        and inside >= 0.95 * (seen.total() - seen[0.0])
-        and (seen[0.5] <= 0.001 * inside)
-    )
+    above_one = inside - seen[low]
+    return above_one > 0.1 * inside and inside >= 0.95 * (seen.total() - seen[0.0]) and seen[0.5] <= 0.001 * inside
 
 
 def _without_wild(counts: Counter[float]) -> Counter[float]:
@@ -101,7 +98,8 @@ def _without_wild(counts: Counter[float]) -> Counter[float]:
         del kept[-wild:]
     while signed and (wild := _wild_tail(kept[::-1], counts, -1)):
         del kept[:wild]
-    if signed and not any(value < 0 and value != NOT_RATED for value in kept):
+    below = [value for value in kept if value < 0 and value != NOT_RATED]
+    if signed and top > 0 and len(below) < 2 and below != [-kept[-1]]:  # one negative value is a code, such as -9
         kept = [value for value in kept if value >= 0]
     return Counter({value: counts[value] for value in kept})
 
@@ -116,7 +114,9 @@ def _wild_tail(ordered: list[float], counts: Counter[float], sign: int) -> int:
     gap = np.diff(values) / np.maximum(values[:-1] - min(values[0], 1), 1)
     few = (gap > 1) & (beyond <= 0.05 * total)
     far = (gap > 4) & (beyond < total / 2) & (np.arange(len(gap)) >= (2 if total < 20 else 1))
-    stray = np.isin(values[:-1], _USUAL_TOPS) & (beyond <= 0.002 * total) & (weights[:-1] >= 50 * beyond) & (sign > 0)
+    alone = (beyond == 1) & (weights[:-1] >= 5) & (total >= 30)
+    rare = (beyond <= 0.002 * total) & (weights[:-1] >= 50 * beyond)
+    stray = np.isin(values[:-1], _USUAL_TOPS) & (alone | rare) & (sign > 0)
     cuts = np.flatnonzero(((few | far) & (values[1:] > 5)) | stray)
     return len(ordered) - 1 - int(cuts[-1]) if len(cuts) else 0
 
@@ -132,7 +132,8 @@ def _top(seen: Counter[float], tops: set[float]) -> float:
     step = _step(seen)
     top = round(math.ceil(round(max(seen) / step, 6)) * step, 9)
     for usual in _USUAL_TOPS:
-        if top <= usual and ((top >= 0.8 * usual and usual in tops) or top >= 0.9 * usual > 10):
+        like_another_view = usual in tops and top >= 0.8 * usual and seen.total() < 1000
+        if top <= usual and (like_another_view or top >= 0.9 * usual > 10):
             return float(usual)
     return top
 
@@ -149,6 +150,6 @@ def _bottom(seen: Counter[float], top: float) -> float:
         return 0.5
     if 1 <= lowest <= (1 + top) / 2:
         return 0.0 if top == 100 and lowest > 1 else 1.0
-    if lowest > 1 and top == 5:
+    if lowest > 1 and top in (5, 10, 20):
         return 1.0
     return round(math.floor(round(lowest / step, 6)) * step, 9)

@@ -23,6 +23,7 @@ class Tally:
     denominators: dict[str, Counter[float]] = field(default_factory=dict)
     unknown_times: int = 0
     warnings: frozenset[str] = frozenset()
+    rejected: int = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(
@@ -31,6 +32,7 @@ class Tally:
             _merged(self.denominators, other.denominators),
             self.unknown_times + other.unknown_times,
             frozenset(sorted(self.warnings | other.warnings)[:20]),
+            self.rejected + other.rejected,
         )
 
 

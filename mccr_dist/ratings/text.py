@@ -19,7 +19,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits
 from mccr_dist.store import Location
 
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 4 << 20
 UTF8 = "utf-8"
 
 _COMPRESSIONS: dict[str, tuple[tuple[bytes, ...], Callable[[Any], Any]]] = {
@@ -73,6 +73,7 @@ class Block:
     data: bytes
     bounds: np.ndarray
     lines: np.ndarray
+    next_line: int
     regular: bool
 
     def record(self, index: int) -> bytes:
@@ -94,7 +95,12 @@ def decode(data: bytes) -> str:
 
 
 def is_utf8(data: bytes) -> bool:
-    return data.isascii() or len(data.decode(UTF8, "ignore").encode()) == len(data)
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def sniff_text(location: Location, magic: bytes, encoding: str | None) -> Text:
@@ -140,7 +146,7 @@ def read_blocks(text: Text, span: Span, split: Splitter, block_bytes: int) -> It
     """The records of a span, a block at a time, each with the span of what follows it."""
     offset, line, data, final = span.start, span.line, b"", False
     with _opened(text, span.start) as read:
-        if offset == 0 and (data := read(3 if text.is_plain or not text.encoding else 1)).startswith(codecs.BOM_UTF8):
+        if offset == 0 and (data := read(min(3, span.end or 3))).startswith(codecs.BOM_UTF8):
             offset, data = 3, data[3:]
         while not final:
             wanted = max(block_bytes, len(data))
@@ -162,5 +168,5 @@ def read_blocks(text: Text, span: Span, split: Splitter, block_bytes: int) -> It
             if len(ends):
                 used, line = int(bounds[-1]), int(lines[-1])
                 offset += used
-                yield Block(data, bounds, lines[:-1], regular), Span(offset, span.end, line)
+                yield Block(data, bounds, lines[:-1], line, regular), Span(offset, span.end, line)
                 data = data[used:]

@@ -46,7 +46,7 @@ def parse_times(column: pa.Array, date_format: str | None, day_first: bool | Non
     column = decoded(column)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         seconds = _from_timestamps(column)
-    elif is_text(column.type) or date_format:
+    elif is_text(column.type) or (date_format and pa.types.is_integer(column.type)):
         seconds = _from_text(column.cast(pa.string()), date_format, day_first)
     else:
         try:

@@ -72,7 +72,8 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID$)", " ", name).lower()))
 
 
-def spellings(name: str) -> set[str]:
+@lru_cache(maxsize=1 << 14)
+def spellings(name: str) -> frozenset[str]:
     """The name without separators: whole, and without a prefix such as `review_` or `beer/`."""
     parts = words(name)
     found = {"".join(parts)}
@@ -81,7 +82,7 @@ def spellings(name: str) -> set[str]:
     if len(parts) > 2 and (parts[0] in (parts[1], "user") or parts[1].startswith((parts[0], "user"))):
         found.add("".join(parts[1:]))
     found |= {re.sub(r"^(review|beer(?=beer)|user(?=profile))", "", long) for long in found}
-    return found - {""}
+    return frozenset(found - {""})
 
 
 def candidates(role: str, names: Sequence[str]) -> list[int]:
@@ -105,7 +106,7 @@ def why_not_a_criterion(name: str) -> str | None:
     if candidates("time", [name]):
         return "a time"
     for what, marks in _NOT_CRITERIA.items():
-        is_rated = what == "a price" and _RATING_WORDS & set(parts)  # price_rating is an opinion
+        is_rated = what in ("a price", "an index") and parts[-1] in _RATING_WORDS  # price_rating is an opinion
         if set(parts) & set(marks.split()) and not is_rated:
             return what
     return "a time" if parts[-1] in ("time", "at") else None

@@ -13,7 +13,7 @@ from mccr_dist.columns import ITEM, ITEM_NAME, TIME, USER
 from mccr_dist.config.input import InputSettings
 from mccr_dist.ratings.cleaning import clean
 from mccr_dist.ratings.plan import PIECE_BYTES, ReadPlan, plan_read
-from mccr_dist.ratings.reading import read_piece
+from mccr_dist.ratings.reading import join_batches, read_piece
 from mccr_dist.ratings.rejects import check_rejects, count_reasons, placeholder_warning
 from mccr_dist.ratings.scales import Scale, resolve_scales
 from mccr_dist.ratings.tally import Tally
@@ -93,13 +93,12 @@ def read_ratings(
 ) -> Ratings:
     """Read and clean the files. One process gains nothing from cutting them, so by default they are not cut."""
     plan = plan_read(files, settings, needs_time=needs_time, piece_bytes=piece_bytes)
-    batches = [batch for piece in plan.pieces for batch in read_piece(plan, piece)]
-    tally = sum((batch.tally for batch in batches), Tally())
-    scales = resolve_scales(plan, tally)
-    cleaned = clean(pa.concat_tables(batch.table for batch in batches), plan, scales)
-    rejects = pa.concat_tables([*(batch.rejects for batch in batches), cleaned.rejects])
+    raw = join_batches([batch for piece in plan.pieces for batch in read_piece(plan, piece)])
+    scales = resolve_scales(plan, raw.tally)
+    cleaned = clean(raw.table, plan, scales)
+    rejects = pa.concat_tables([raw.rejects, cleaned.rejects])
     rejects = rejects.sort_by([("source", "ascending"), ("position", "ascending")])
-    ratings = Ratings(cleaned.table, plan, scales, rejects, tally, cleaned.duplicates, cleaned.dropped)
+    ratings = Ratings(cleaned.table, plan, scales, rejects, raw.tally, cleaned.duplicates, cleaned.dropped)
     if check:
         ratings.check()
     return ratings
@@ -117,9 +116,21 @@ def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> 
         values = tally.values.get(view, Counter())
         if scale.source == "no values":
             found.append(f"No row has a rating of {view}. Leave it out of input.criteria.")
-        elif scale.source != "job" and 0 in scale.markers and values.get(0):
+        elif scale.source == "data" and (gap := _wide_gap(sorted(v for v in values if scale.low <= v <= scale.high))):
+            found.append(
+                f"{view} has no values between {gap[0]:g} and {gap[1]:g}, and its scale is taken to be {scale.low:g} to "
+                f"{scale.high:g}. If that is wrong, set input.scales, or list a code for no rating in input.not_rated."
+            )
+        if scale.source != "job" and 0 in scale.markers and values.get(0):
             found.append(
                 f'{values[0]:,} zeros in {view} are read as "not rated". '
                 f"If its scale starts at 0, set input.scales.{view} to [0, {scale.high:g}]."
             )
     return found
+
+
+def _wide_gap(values: list[float]) -> tuple[float, float] | None:
+    if len(values) < 5:
+        return None
+    at = int(np.diff(values).argmax())
+    return (values[at], values[at + 1]) if values[at + 1] - values[at] > 0.45 * (values[-1] - values[0]) else None

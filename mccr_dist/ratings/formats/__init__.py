@@ -20,6 +20,7 @@ _LINE_STARTS = {
     "python-dicts": re.compile(r"\{\s*[ub]?'"),
     "snap": re.compile(r"[A-Za-z_][\w/.-]* ?:(\s|$)"),
 }
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -60,7 +61,7 @@ def _whole_lines(text: Text, settings: InputSettings) -> bytes:
         raise InputError(f"{text.location} is a Parquet file inside {text.compression}. Unpack it first.")
     if head[257:262] == b"ustar":
         raise InputError(f"{text.location} is a tar archive. Unpack it, and give the ratings file in it.")
-    if b"\0" in head[:1024]:
+    if len(_CONTROL.findall(head[:4096])) > max(2, len(head[:4096]) // 20):
         raise InputError(
             f"{text.location} is neither Parquet nor text. Give CSV, JSON Lines or Parquet, or set input.encoding."
         )

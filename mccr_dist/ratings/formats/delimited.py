@@ -1,8 +1,10 @@
 """CSV, TSV and RecBole's `.inter`."""
 
 import csv
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from mccr_dist.ratings import limits
+from mccr_dist.ratings import limits, text
 from mccr_dist.ratings.formats.base import Cells, TextSource
 from mccr_dist.ratings.formats.quoting import record_pattern, split_quoted
-from mccr_dist.ratings.text import Block, decode, is_utf8
+from mccr_dist.ratings.text import Block, Span, decode, is_utf8
 
 _BOM = "\ufeff"
+_MOST_THREADS = 4
 
 
 def split_cells(record: str, delimiter: str, quoted: bool) -> list[str] | None:
@@ -48,9 +51,39 @@ class Delimited(TextSource):
     def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
         return split_quoted(data, newlines, final, self.delimiter) if self.quoted else (newlines, True)
 
+    def read(self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = ()) -> Iterator[Cells]:
+        """Arrow parses without the interpreter lock, so a few blocks are parsed ahead."""
+        threads = min(pa.cpu_count(), _MOST_THREADS)
+        ahead: deque[Future[Cells]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for block in self.blocks(span, text.BLOCK_BYTES):
+                ahead.append(pool.submit(self.parse, block, wanted, repetitive))
+                if len(ahead) > threads:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
     def parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
         skip = int(np.searchsorted(block.lines, self.first_line))
-        block = Block(block.data, block.bounds[skip:], block.lines[skip:], block.regular)
+        block = replace(block, bounds=block.bounds[skip:], lines=block.lines[skip:])
+        return replace(self._parse(block, wanted, repetitive), warnings=self._swallowed_rows(block))
+
+    def _swallowed_rows(self, block: Block) -> frozenset[str]:
+        """Two stray quotes can make one valid cell of the rows between them."""
+        marks, mark = len(self.names) - 1, self.delimiter.encode()
+        longer = np.flatnonzero(np.diff(block.lines, append=block.next_line) > 1) if marks > 1 else []
+        for at in map(int, longer):
+            record = block.record(at)
+            if record.count(mark) >= 2 * marks and all(line.count(mark) == marks for line in record.splitlines()):
+                return frozenset(
+                    {
+                        f"A quoted cell on line {block.lines[at]:,} of {self.location.name} runs over lines that look "
+                        "like rows. If quotes are plain text in this file, set input.quoted to false."
+                    }
+                )
+        return frozenset()
+
+    def _parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
         parsed = self._parse_regular(block, wanted, repetitive) if block.regular and len(block.lines) else None
         if parsed is None:
             return self._parse_each(block.texts(), wanted)
@@ -108,13 +141,18 @@ class Delimited(TextSource):
             return None
         rows = np.delete(np.arange(len(block.lines)), uneven)
         columns = {i: _trimmed(table[str(i)]) for i in wanted}
-        # An empty row and a repeated header show in any one column.
-        probe, name = columns[wanted[0]], self.names[wanted[0]]
-        doubtful = pc.is_in(probe, pa.array(["", None, name, _BOM + name, f'{_BOM}"{name}"']))
+        # An empty row and a repeated header show in any column; two are enough to leave few false alarms.
+        doubtful = self._blank_or_name(columns, wanted[0])
+        if doubtful.true_count and len(wanted) > 1:
+            doubtful = pc.and_(doubtful, self._blank_or_name(columns, wanted[1]))
         if doubtful.true_count:
             keep = pc.invert(doubtful)
             return {i: column.filter(keep) for i, column in columns.items()}, rows[keep.to_numpy(zero_copy_only=False)]
         return columns, rows
+
+    def _blank_or_name(self, columns: dict[int, pa.Array], index: int) -> pa.Array:
+        name = self.names[index]
+        return pc.is_in(columns[index], pa.array(["", None, name, _BOM + name, f'{_BOM}"{name}"']))
 
     def _parse_each(self, records: Iterable[tuple[int, str]], wanted: Sequence[int]) -> Cells:
         rows: list[list[str | None]] = []
@@ -146,4 +184,14 @@ def _trimmed(column: pa.ChunkedArray) -> pa.Array:
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if pa.types.is_dictionary(array.type):
         return pa.DictionaryArray.from_arrays(array.indices, pc.utf8_trim_whitespace(array.dictionary), safe=False)
-    return pc.utf8_trim_whitespace(array)
+    return pc.utf8_trim_whitespace(array) if _may_be_padded(array) else array
+
+
+def _may_be_padded(cells: pa.Array) -> bool:
+    """False where every cell starts and ends with visible ASCII, which is much quicker to tell than to trim."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1)
+    if not len(cells) or not bounds[-1]:
+        return False
+    signed = np.frombuffer(data, np.int8, bounds[-1])
+    return min(signed.take(bounds[:-1], mode="clip").min(), signed.take(bounds[1:] - 1, mode="clip").min()) <= ord(" ")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from mccr_dist.config.input import InputSettings
@@ -30,28 +30,35 @@ class _Row:
 
 def sniff_delimited(text: Text, encoding: str, head: bytes, settings: InputSettings, score: HeaderScore) -> Delimited:
     """The reading under which a row names the most columns, or else under which the most rows are equally wide."""
-    readings = {mark: _rows(head, mark, settings.quoted) for mark in settings.delimiter or _DELIMITERS}
 
     def named(row: _Row) -> int:
-        return 0 if settings.header is False else score(row.cells[: limits.COLUMNS])
+        wordy = [cell for cell in row.cells[: limits.COLUMNS] if not _NUMBER.fullmatch(cell)]
+        return 0 if settings.header is False else score(wordy)
 
-    def merit(mark: str) -> tuple[bool, int, bool, int, int]:
+    readings: dict[str, list[_Row]] = {}
+    for mark in settings.delimiter or _DELIMITERS:
+        rows = readings[mark] = _rows(head, mark, settings.quoted)
+        if rows and named(rows[0]) > 1 and len(rows[0].cells) == _usual_width(rows)[0]:
+            readings = {mark: rows}
+            break
+
+    def merit(mark: str) -> tuple[bool, int, bool, int, bool]:
         width, count = _usual_width(readings[mark])
         best = max((named(row) for row in readings[mark][: limits.TITLE_ROWS + 1] if len(row.cells) > 1), default=0)
-        return width > 1 and mark != " ", best, width > 1, count, -_DELIMITERS.find(mark)
+        return width > 1 and mark != " ", best, width > 1, count, mark == "\t"
 
-    delimiter = max(readings, key=merit)
+    delimiter = max(readings, key=merit) if len(readings) > 1 else mark
     rows = readings[delimiter]
     if not rows:
+        if re.search(rb"\w", head):
+            raise InputError(
+                f"No row at the start of {text.location} can be read. Check input.format and input.quoted."
+            )
         return Delimited(text.location, (), text, encoding)
     width = _usual_width(rows)[0]
-    first = max(rows[: limits.TITLE_ROWS + 1], key=lambda row: (named(row), len(row.cells) == width))
-    has_header = settings.header
-    if has_header is None:
-        by_position = isinstance(settings.columns.user, int) and isinstance(settings.columns.item, int)
-        has_header = (
-            named(first) > 1 or _looks_like_names(first, rows, by_position) or (named(first) > 0 and not by_position)
-        )
+    first = max(_possible_headers(rows, width), key=lambda row: (named(row), len(row.cells) == width))
+    by_position = isinstance(settings.columns.user, int) and isinstance(settings.columns.item, int)
+    has_header = _is_header(first, rows, named(first), by_position) if settings.header is None else settings.header
     if max(len(first.cells), width) > limits.COLUMNS:
         raise InputError(f"{text.location} has more than the limit of {limits.COLUMNS:,} columns. Export fewer.")
     if has_header:
@@ -69,7 +76,7 @@ def sniff_delimited(text: Text, encoding: str, head: bytes, settings: InputSetti
 
 
 def _rows(head: bytes, delimiter: str, quoted: bool) -> list[_Row]:
-    lines = head.split(b"\n", 50 * _ROWS)[:-1]
+    lines = head.split(b"\n", 5 * _ROWS)[:-1]
     records = [line + b"\n" for line in lines]
     if quoted:
         data = b"".join(records)
@@ -94,10 +101,21 @@ def _usual_width(rows: list[_Row]) -> tuple[int, int]:
     return max(widths.items(), key=lambda pair: pair[::-1], default=(0, 0))
 
 
-def _looks_like_names(first: _Row, rows: list[_Row], by_position: bool) -> bool:
-    """A header holds no numbers. Where the columns are given by position, it must also stand above some."""
+def _possible_headers(rows: list[_Row], width: int) -> Iterator[_Row]:
+    """The rows down to the first that looks like data, which must never be passed over as a title."""
+    for row in rows[: limits.TITLE_ROWS + 1]:
+        yield row
+        filled = [cell for cell in row.cells if cell]
+        if len(row.cells) == width and len(filled) >= min(3, width) and any(map(_NUMBER.fullmatch, filled)):
+            return
+
+
+def _is_header(first: _Row, rows: list[_Row], named: int, by_position: bool) -> bool:
+    """A header has known names or no numbers. With columns given by position, unknown names must head some numbers."""
     if any(_NUMBER.fullmatch(cell) for cell in first.cells):
-        return False
+        return named > 0 and not by_position
+    if named > 1 or not by_position:
+        return True
     below = [row.cells for row in rows if row.line > first.line and len(row.cells) == len(first.cells)]
     columns = zip(first.cells, *below, strict=True)
-    return not by_position or any(name and cells and all(map(_NUMBER.fullmatch, cells)) for name, *cells in columns)
+    return any(name and cells and all(map(_NUMBER.fullmatch, cells)) for name, *cells in columns)

@@ -34,7 +34,7 @@ def split_quoted(data: bytes, newlines: np.ndarray, final: bool, delimiter: str)
     edges = np.zeros(256, bool)
     edges[[ord(delimiter), _QUOTE, ord("\n")]] = True
     after = quotes[1::2] + 1
-    after += view[after] == ord("\r")
+    after += (view[after] == ord("\r")) & (view.take(after + 1, mode="clip") == ord("\n"))
     # The byte "before" offset 0 is the last of the view, which is a newline.
     if edges[view[quotes[::2] - 1]].all() and edges[view[after]].all():
         ends = newlines[np.searchsorted(quotes, newlines) % 2 == 0]

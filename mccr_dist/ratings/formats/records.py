@@ -7,16 +7,19 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from mccr_dist.errors import InputError
-from mccr_dist.ratings import limits
+from mccr_dist.ratings import limits, vocabulary
 from mccr_dist.ratings.formats.base import SAMPLE_BYTES, Cells, TextSource
 from mccr_dist.ratings.text import Block, Span
 
 _TOO_DEEP = f"nested deeper than the limit of {limits.NESTING}"
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -33,11 +36,10 @@ class Records(TextSource):
         """The fields of one record that is not blank."""
 
     def with_names(self, named: Sequence[str]) -> Self:
-        """Learn the columns. Fields that the job has `named` are looked for through the whole file."""
+        """Learn the columns from the first block. Criteria that the job has `named` are looked for further on."""
         names: dict[str, None] = {}
-        for count, block in enumerate(self.blocks(Span(), SAMPLE_BYTES)):
-            if count > 3 and not named:
-                break
+        missing = set(map(vocabulary.criterion_name, named))
+        for block in islice(self.blocks(Span(), SAMPLE_BYTES), limits.SEARCH_BYTES // SAMPLE_BYTES):
             for _, record in block.texts():
                 try:
                     names.update(dict.fromkeys(self._fields(record)))
@@ -45,7 +47,8 @@ class Records(TextSource):
                     continue
             if len(names) > limits.COLUMNS:
                 raise InputError(f"{self.location} has more than the limit of {limits.COLUMNS:,} fields. Export fewer.")
-            if names and count >= 3 and (set(named) <= names.keys() or count > 255):
+            missing -= set(map(vocabulary.criterion_name, names))
+            if (names and not missing) or (not names and len(block.lines) > limits.TITLE_ROWS):
                 break
         return replace(self, names=tuple(names))
 
@@ -68,7 +71,7 @@ class Records(TextSource):
                 continue
             lines.append(line)
             if not known.issuperset(fields) and len(late) < 5:
-                late.update(key for key in fields.keys() - known if str(fields[key]).replace(".", "", 1).isdigit())
+                late.update(key for key in fields.keys() - known if _may_be_a_rating(key, fields[key]))
         notes = frozenset(
             f"The field {key!a} first appears late in {self.location.name} and is not read. "
             "If it is a criterion, list it in input.criteria."
@@ -77,8 +80,13 @@ class Records(TextSource):
         return replace(Cells.of_rows(wanted, rows, lines, broken), warnings=notes)
 
 
+def _may_be_a_rating(key: str, cell: Any) -> bool:
+    is_number = isinstance(cell, int | float) or (isinstance(cell, str) and cell.replace(".", "", 1).isdigit())
+    return is_number and not vocabulary.why_not_a_criterion(key)
+
+
 def _as_text(cell: Any) -> str | None:
-    if cell is None or isinstance(cell, list | tuple | set):
+    if cell is None:
         return None
     try:
         text = cell.decode("utf-8", "replace") if isinstance(cell, bytes) else str(cell)
@@ -90,26 +98,31 @@ def _as_text(cell: Any) -> str | None:
 def _flatten(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BrokenRecord("not a set of named fields")
-    flat: dict[str, Any] = {}
+    if _SCALARS.issuperset(map(type, value.values())) and len(value) < 200 and _are_tidy(tuple(value)):
+        return value
+    return dict(_leaves(value, "", 1))
 
-    def add(node: Any, prefix: str | None, depth: int) -> None:
-        if depth > limits.NESTING:
-            raise BrokenRecord(_TOO_DEEP)
-        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            name = (
-                None
-                if prefix is None
-                else prefix + (key if type(key) is str and key.isascii() else _as_text(key) or "").strip()
-            )
-            if isinstance(child, dict):
-                add(child, name and name + ".", depth + 1)
-            elif isinstance(child, list | tuple):
-                add(child, None, depth + 1)  # a list holds no column, but its depth counts
-            elif name is not None:
-                flat[name] = child
 
-    add(value, "", 1)
-    return flat
+@lru_cache(maxsize=16)
+def _are_tidy(keys: tuple[Any, ...]) -> bool:
+    return all(key == _name(key) for key in keys)
+
+
+def _name(key: Any) -> str:
+    return (key if type(key) is str and key.isascii() else _as_text(key) or "").strip()
+
+
+def _leaves(node: Any, prefix: str, depth: int) -> list[tuple[str, Any]]:
+    """The named values below a dict. A list holds no column, but its depth counts."""
+    if depth > limits.NESTING:
+        raise BrokenRecord(_TOO_DEEP)
+    found = []
+    for key, child in node.items() if isinstance(node, dict) else (("", child) for child in node):
+        if type(child) in _SCALARS:
+            found.append((prefix + _name(key), child))
+        elif isinstance(child, dict | list | tuple):
+            found += _leaves(child, f"{prefix}{_name(key)[:200]}.", depth + 1)
+    return found if isinstance(node, dict) else []
 
 
 @dataclass(frozen=True)
@@ -162,9 +175,12 @@ class Snap(Records):
 
     def fields(self, record: str) -> dict[str, Any]:
         pairs = self._field.findall(record)
-        fields = {key: value.strip() for key, value in pairs}
-        if not fields:
+        if not pairs:
             raise BrokenRecord("not `key: value` lines")
-        if len(fields) < len(pairs):
+        # Later lines of a review's text may look like fields; the first of a name counts.
+        fields = {key: value.strip() for key, value in pairs}
+        if len(fields) == len(pairs):
+            return fields
+        if any(key == pairs[0][0] for key, _ in pairs[1:]):
             raise BrokenRecord("a key is repeated, so an empty line may be missing")
-        return fields
+        return fields | {key: value.strip() for key, value in reversed(pairs)}

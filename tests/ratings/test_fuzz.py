@@ -1,0 +1,105 @@
+"""Damaged files give rejected rows or an InputError, and nothing else."""
+
+import gzip
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mccr_dist.config.input import InputSettings
+from mccr_dist.errors import InputError
+from mccr_dist.ratings import read_ratings, text
+from mccr_dist.ratings.formats.delimited import Delimited
+from mccr_dist.ratings.formats.quoting import split_one_by_one, split_quoted
+from mccr_dist.ratings.times import parse_times
+from mccr_dist.ratings.values import parse_values
+from mccr_dist.store import Location, list_inputs
+
+ROWS = {
+    "csv": 'u{n},"i, {n}",{v},{v}/5,2020-01-1{v},"Name\n{n}"\n',
+    "jsonl": '{{"user": "u{n}", "item": {n}, "rating": {v}, "ratings": {{"taste": {v}.0}}, "date": "May {v}, 2020"}}\n',
+    "dicts": "{{'user': 'u{n}', 'item': {n}, 'rating': {v}, 'taste': '{v}', 'time': 160000000{v}, 'x': [(1,)]}}\n",
+    "snap": "user: u{n}\nitem: {n}\nbeer/name: A &#40;{n}&#41;\nrating: {v}/5\ntaste: {v}\ntime: 2{v}/01/2020\n\n",
+}
+SCRAPS = [
+    *(bytes([byte]) for byte in b"\"',;\t\n\r\0\\{}[]():/-.e9 \xff\xc3"),
+    *(b"\xef\xbb\xbf", b"\\ud800", b"1e999", b"9" * 5000, b"[" * 3000, b"-" * 3000, b"/0", b"\n\n", b"None", b"1j"),
+]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+
+
+def damaged(data, rng):
+    for _ in range(rng.randint(1, 8)):
+        at = rng.randrange(len(data))
+        data = data[:at] + rng.choice([*SCRAPS, rng.randbytes(3), data[at // 2 : at]]) + data[at + rng.randint(0, 4) :]
+    return data
+
+
+def outcome(path, **options):
+    try:
+        ratings = read_ratings(list_inputs(Location.of(path)), InputSettings(), check=False, **options)
+    except InputError as error:
+        assert path.name in str(error) or "rating" in str(error)
+        return None
+    ratings.table.validate(full=True)
+    assert ratings.rows == ratings.summary()["ratings"] + ratings.duplicates + ratings.rejected
+    return ratings.table, ratings.rejects, ratings.scales
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_damaged_text_is_rejected_cleanly_and_alike_in_any_cut(kind, write, monkeypatch):
+    header = "user,item,rating,taste,date,item_name\n" if kind == "csv" else ""
+    data = (header + "".join(ROWS[kind].format(n=n, v=n % 5 + 1) for n in range(12))).encode()
+    readable = 0
+    for seed in range(40):
+        rng = random.Random(seed)
+        path = write(damaged(data, rng))
+        whole = outcome(path)
+        with monkeypatch.context() as patch:
+            patch.setattr(text, "BLOCK_BYTES", rng.randint(100, 400))
+            assert outcome(path, piece_bytes=rng.randint(100, 400)) == whole, seed
+        readable += whole is not None
+    assert readable > 25
+
+
+def test_a_file_cut_short_is_never_read_as_if_whole(write, read):
+    data = ("user,item\n" + "".join(f"u{n},i{n}\n" for n in range(2000))).encode()
+    for packed in (gzip.compress(data), pa.compress(data, "zstd", asbytes=True)):
+        for size in (12, len(packed) // 2, len(packed) - 3):
+            with pytest.raises(InputError, match="damaged or incomplete"):
+                read(packed[:size])
+
+
+@seeded
+@given(
+    st.lists(
+        st.sampled_from([b"a", b",", b'"', b'"b,\n"', b'""', b"\n", b"\n", b"\r\n", b"\r", b" ", b"\xe9", b"c,d\n"])
+    )
+)
+def test_the_fast_csv_path_agrees_with_the_plain_one(parts):
+    data = b"".join(parts) + b"\n"
+    newlines = np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1
+    ends, regular = split_quoted(data, newlines, True, ",")
+    assert ends.tolist() == split_one_by_one(data, True, ",").tolist()
+
+    source = Delimited(Location("/ratings.csv"), ("x", "y"), None, "utf-8")
+    lines = np.arange(1, len(ends) + 1)
+    fast, plain = (
+        source.parse(text.Block(data, np.append(0, ends), lines, len(ends) + 1, path), [0, 1], [])
+        for path in (regular, False)
+    )
+    assert (fast.columns, fast.lines.tolist(), fast.broken) == (plain.columns, plain.lines.tolist(), plain.broken)
+
+
+@seeded
+@given(st.lists(st.text("0123456789-+./:, eETZ%May", max_size=24) | st.text(max_size=5), min_size=1, max_size=4))
+def test_any_cell_is_read_on_its_own_merits(cells):
+    column = pa.array(cells)
+    alone = [column.slice(at, 1) for at in range(len(cells))]
+    values = parse_values(column, ()).values
+    assert not np.isinf(values).any()
+    np.testing.assert_array_equal(values, [parse_values(cell, ()).values[0] for cell in alone])
+    assert parse_times(column, None, None).seconds.tolist() == [parse_times(c, None, None).seconds[0] for c in alone]

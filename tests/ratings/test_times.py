@@ -1,0 +1,58 @@
+import pytest
+
+from mccr_dist.errors import InputError
+
+CHRISTMAS = 1_608_854_400  # 25 December 2020
+
+
+def dated(*rows):
+    return "\n".join(["user;item;rating;date", *rows])
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [
+        *((cell, 0) for cell in ("2020-12-25", "20201225", "25/12/2020", "12/25/20", "25.12.2020", "25-Dec-2020")),
+        *((cell, 0) for cell in ("Dec 25, 2020", "December 25th, 2020", "2020/12/25", "2020-12-25T01:00:00+01:00")),
+        *((cell, 61) for cell in ("1608854461", "1608854461.5", "1608854461000", "1608854461000000000")),
+        *((cell, 61) for cell in ("2020-12-25 00:01:01.25", "12/25/2020 12:01:01 AM", "Fri, 25 Dec 2020 00:01:01 GMT")),
+    ],
+)
+def test_date_spellings(cell, seconds, read):
+    assert read(dated(f"a;x;5;{cell}"), needs_time=True).table["time"].to_pylist() == [CHRISTMAS + seconds]
+
+
+def test_one_clear_date_settles_the_others_also_in_another_file(read, write, tmp_path):
+    write(dated("a;x;5;01/12/2020"), "in/1.csv")
+    write(dated("b;x;1;25/12/2020"), "in/2.csv")
+    assert read(tmp_path / "in", needs_time=True).table["time"].to_pylist() == [CHRISTMAS - 24 * 86_400, CHRISTMAS]
+
+
+def test_an_ambiguous_date_matters_only_where_time_is_used(read):
+    content = dated("a;x;5;01/12/2020", "b;x;1;02/12/2020", "b;x;2;03/12/2020")
+    assert read(content).table["overall"].to_pylist() == [5, 2]
+    with pytest.raises(InputError, match=r"'01/12/2020' on line 2 .*input.date_format"):
+        read(content, needs_time=True)
+    assert read(content, needs_time=True, date_format="%d/%m/%Y").table["time"][0].as_py() == CHRISTMAS - 24 * 86_400
+
+
+def test_an_ambiguous_date_that_decides_a_repeated_pair_is_an_error(read):
+    content = dated("a;x;5;01/02/2020", "a;x;1;02/01/2020")
+    with pytest.raises(InputError, match=r"'01/02/2020' on line 2 .*latest"):
+        read(content)
+    assert read(content, date_format="%d/%m/%Y").table["overall"].to_pylist() == [5]
+    assert read(content, date_format="%m/%d/%Y").table["overall"].to_pylist() == [1]
+
+
+def test_an_unreadable_time_costs_the_row_only_where_time_is_used(read):
+    content = dated("a;x;5;2020-12-25", "a;x;2;soon", "b;x;1;", "c;x;1;Dec 25")
+    relaxed, strict = read(content), read(content, needs_time=True)
+    assert relaxed.table["overall"].to_pylist() == [5, 1, 1]
+    assert relaxed.summary()["warnings"][0].startswith("2 times cannot be read")
+    assert strict.rejects["position"].to_pylist() == [3, 5]
+    with pytest.raises(InputError, match="such as 'soon'"):
+        read(dated("a;x;5;soon"), needs_time=True)
+
+
+def test_the_date_is_preferred_to_a_time_of_day(read):
+    assert read("user,item,time,date\na,x,10:30,2020-12-25").table["time"].to_pylist() == [CHRISTMAS]
