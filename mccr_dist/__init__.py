@@ -1,1 +1,21 @@
 """Distributed trainer and nightly Top-N job for multi-criteria ratings."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mccr_dist.errors import HeldBack, InputError, MccrError
+
+if TYPE_CHECKING:
+    from mccr_dist.api import refresh, run, run_stage
+    from mccr_dist.recommender import Recommender
+
+__all__ = ["HeldBack", "InputError", "MccrError", "Recommender", "refresh", "run", "run_stage"]
+
+# Imported when first used, so that a command loads only what it needs.
+_MODULES = {"run": "api", "run_stage": "api", "refresh": "api", "Recommender": "recommender"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -104,7 +104,7 @@ class Location:
     def open(self) -> BinaryIO:
         """A seekable reader whose every read is retried."""
         if self.is_local:
-            return self.call(lambda _, path: Path(path).open("rb"))  # noqa: SIM115 - the caller closes it
+            return self.call(lambda _, path: Path(path).open("rb"))
         return io.BufferedReader(_RangeReader(self), buffer_size=4 << 20)
 
     def write_bytes(self, data: bytes) -> None:

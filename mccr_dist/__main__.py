@@ -1,0 +1,3 @@
+from mccr_dist.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""The `mccr` command. Results go to stdout and progress to stderr. Commands import what is heavy when they run."""
+
+import os
+import sys
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from mccr_dist.cli import jobs, made_up, outputs
+from mccr_dist.cli.inspect import inspect
+from mccr_dist.cli.submit import submit
+from mccr_dist.errors import MccrError
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+
+
+@app.callback(invoke_without_command=True)
+def _top(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train on multi-criteria ratings and publish every user's Top-N list."""
+    if version:
+        print(metadata.version("mccr-dist"))
+
+
+for _name in jobs.COMMANDS:
+    app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
+for _command in (inspect, made_up.demo, made_up.synth, outputs.show, outputs.runs, outputs.rollback, submit):
+    app.command()(_command)
+
+
+def main() -> None:
+    # OpenMP threads that spin while they wait make a step tens of times slower when another process wants the cores.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    try:
+        app(prog_name="mccr")
+    except MccrError as error:
+        print(f"mccr: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,44 @@
+"""`run`, `refresh` and the single stages, which all take the same options."""
+
+from typing import Any, cast
+
+import typer
+
+from mccr_dist.cli import options
+from mccr_dist.cli.tables import print_result
+from mccr_dist.monitoring.events import Stage
+
+COMMANDS = {
+    "run": "Prepare, train, evaluate, write every user's list, check and publish.",
+    "prepare": "Read the ratings into graph shards. With an input and no run id, this starts a new run.",
+    "train": "Train the newest run, or the one named.",
+    "evaluate": "Measure a trained run on its validation rows.",
+    "recommend": "Write a trained run's lists, check them and publish.",
+    "refresh": "Publish a new run from new ratings and the published model, with no training.",
+}
+
+
+def job_command(
+    context: typer.Context,
+    job: options.JobFile = None,
+    input: options.Input = None,
+    output: options.Output = None,
+    top_n: options.TopN = None,
+    workers: options.Workers = None,
+    engine: options.Engine = None,
+    address: options.Address = None,
+    run_id: options.RunId = None,
+    force: options.Force = False,
+    pairs: options.Set = None,
+) -> None:
+    from mccr_dist import api
+    from mccr_dist.config.loading import merge, read_job_file
+
+    flags: dict[str, Any] = {"input": input, "output": output, "top_n": top_n, "workers": workers, "engine": engine}
+    given = options.overrides(pairs, **flags, address=address, run_id=run_id, force=force)
+    settings, name = merge(read_job_file(job), given), context.info_name
+    if name in ("run", "refresh"):
+        result = (api.run if name == "run" else api.refresh)(settings)
+    else:
+        result = api.run_stage(cast(Stage, name), settings)
+    print_result(result, published=name in ("run", "refresh", "recommend"))

@@ -1,0 +1,75 @@
+"""`show`, `runs` and `rollback`: looking at an output folder, and repointing it."""
+
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from mccr_dist import columns
+from mccr_dist.cli import options
+from mccr_dist.cli.tables import print_table
+from mccr_dist.errors import InputError
+
+
+def show(
+    output: options.Folder,
+    user: Annotated[str, typer.Argument(help="A user id, as in the ratings.")],
+    top_n: Annotated[int | None, typer.Option("--top-n", "-n", help="How many items; by default all stored.")] = None,
+    run_id: Annotated[str | None, typer.Option(help="A run other than the published one.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a user's list."""
+    from mccr_dist.recommender import Recommender
+
+    recommender = Recommender.load(output, run_id)
+    table = recommender.recommend([user], recommender.top_n if top_n is None else top_n, unknown_users="error")
+    names = recommender.item_names(table[columns.ITEM].to_pylist())
+    if any(names):
+        table = table.add_column(2, columns.ITEM_NAME, [names])
+    if as_json:
+        print(json.dumps(table.to_pylist(), ensure_ascii=False))
+        return
+    if not len(table):
+        print(f"{user} has rated every item that may be listed.", file=sys.stderr)
+    shown = [columns.RANK, *(name for name in table.column_names if name not in (columns.USER, columns.RANK))]
+    print_table(shown, (row.values() for row in table.select(shown).to_pylist()))
+
+
+def runs(output: options.Folder, as_json: options.Json = False) -> None:
+    """List the runs in an output folder, oldest first."""
+    from mccr_dist.store import Location
+    from mccr_dist.store.lease import state_of
+    from mccr_dist.store.publishing import published
+    from mccr_dist.store.runs import all_runs
+
+    location = Location.of(output)
+    found, current, rows = all_runs(location), published(location), []
+    if not found:
+        raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
+    for run in found:
+        metrics = run.metrics() or {}
+        rows.append(
+            {
+                "run": run.id,
+                "started": (run.record() or {})["started"][:19] + "Z",
+                "state": "published" if run == current else state_of(run),
+                "ratings": metrics.get("input", {}).get("ratings"),
+                "users": metrics.get("lists", {}).get("users"),
+                "ndcg@20": metrics.get("validation", {}).get("systems", {}).get("model", {}).get("ndcg@20"),
+            }
+        )
+    if as_json:
+        print(json.dumps(rows))
+    else:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+
+
+def rollback(
+    output: options.Folder,
+    to: Annotated[str | None, typer.Option("--to", "--run-id", metavar="ID", help="The run to publish.")] = None,
+) -> None:
+    """Point latest.json at the run that was published before, or at the one named."""
+    from mccr_dist.store import Location, publishing
+
+    print(f"Published run {publishing.rollback(Location.of(output), to).id}")

@@ -1,0 +1,36 @@
+"""Results as text on stdout."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mccr_dist.pipeline.driver import RunResult
+
+FIGURES = ("hr@20", "recall@20", "ndcg@20", "hr@50", "recall@50", "ndcg@50", "arp@20", "coverage@20")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Aligned columns that are never wrapped or cut. Control characters from the data are shown as escapes."""
+
+    def text(cell: Any) -> str:
+        if isinstance(cell, float):
+            return f"{cell:.4f}" if abs(cell) < 10 else f"{cell:.1f}"
+        return "" if cell is None else str(cell) if str(cell).isprintable() else repr(str(cell))
+
+    lines = [list(header), *([text(cell) for cell in row] for row in rows)]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def print_result(result: "RunResult", published: bool) -> None:
+    validation = result.metrics.get("validation")
+    if validation and validation["systems"]:
+        print(f"On {validation['users']:,} validation users:")
+        systems = validation["systems"].items()
+        print_table(["", *FIGURES], ([name, *(figures[key] for key in FIGURES)] for name, figures in systems))
+    if published:
+        print(f"Published run {result.run_id}: {result.metrics['lists']['users']:,} users' lists in {result.topn}")
+        print(f"Report: {result.topn.removesuffix('topn')}report.html")
+    else:
+        print(f"Run {result.run_id} has been through {', '.join(result.metrics['seconds'])}.")

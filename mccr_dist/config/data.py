@@ -1,0 +1,50 @@
+"""The sections that decide what the graph holds: `split` and `graph`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mccr_dist.config.base import Section
+
+Threshold = float | Literal["middle", "median", "user_mean"]
+
+
+class SplitSettings(Section):
+    """Which ratings are held out for validation."""
+
+    kind: Literal["random", "balanced", "time", "last", "files"] = "random"
+    """`random` by a hash of the seed and the pair; `balanced` likewise, but with every item about equally likely;
+    `time` takes the newest ratings; `last` each user's newest; `files` those in `validation`."""
+    share: float = Field(default=0.1, ge=0, lt=1)
+    """The share held out by `random`, `balanced` and `time`."""
+    last: int = Field(default=1, ge=1)
+    """How many of each user's ratings `last` holds out. A user's first rating always trains."""
+    validation: str | None = None
+    """The file, folder or glob of validation ratings for `files`, laid out like the input."""
+    balance_floor: int = Field(default=60, ge=1)
+    """`balanced` draws a rating with weight 1 / max(its item's count, this)."""
+    min_user_ratings: int = Field(default=1, ge=1)
+    """Users with fewer ratings are dropped, over and over until this and the next minimum both hold."""
+    min_item_ratings: int = Field(default=1, ge=1)
+    """Items with fewer ratings are dropped."""
+    drop_share: float = Field(default=0, ge=0, lt=1)
+    """The share of training rows to leave unused, to study sparser data. They still stay out of the lists."""
+
+    @model_validator(mode="after")
+    def _files_go_together(self) -> Self:
+        if (self.kind == "files") != (self.validation is not None):
+            raise ValueError("kind: files and validation: URI go together; set both or neither")
+        return self
+
+
+class GraphSettings(Section):
+    """How ratings become views and shards."""
+
+    thresholds: dict[str, Threshold] = Field(default_factory=dict)
+    """What counts as liked, by column: at or above a number, the `middle` of the scale (the default) or the user's
+    own `user_mean`; or above the training `median`."""
+    criteria_threshold: Threshold = "middle"
+    """The threshold of every criterion that `thresholds` does not name."""
+    shards: int | None = Field(default=None, ge=1, le=4096)
+    """How many shards the users are hashed into. By default, the least power of two, from 2 up, that keeps a shard
+    under 400,000 ratings."""

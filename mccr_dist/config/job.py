@@ -1,0 +1,89 @@
+"""A whole job."""
+
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, field_validator, model_validator
+
+from mccr_dist.config.base import Section
+from mccr_dist.config.data import GraphSettings, SplitSettings
+from mccr_dist.config.input import InputSettings
+from mccr_dist.config.model import ItemItemSettings, LossSettings, ModelSettings
+from mccr_dist.config.monitoring import MonitoringSettings
+from mccr_dist.config.serving import CheckSettings, EvaluationSettings, ListSettings, RetentionSettings
+from mccr_dist.config.storage import StorageSettings
+from mccr_dist.config.training import CheckpointSettings, TrainSettings
+
+RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
+
+class Job(Section):
+    """Everything that a run is told. Build one with `load_job`, which applies the preset."""
+
+    input: InputSettings = Field(default_factory=InputSettings)
+    """The ratings: a file, folder or glob, or a section with `uri` and how to read it."""
+    output: str | None = None
+    """The folder or S3 prefix that gets `latest.json` and `runs/`."""
+    preset: Literal["tuned", "paper", "debiased"] = "tuned"
+    """The settings to start from."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Decides the split, the first weights and every batch."""
+    top_n: int = Field(default=50, ge=1)
+    """The length of a list."""
+    workers: int = Field(default=1, ge=1)
+    """Training workers. Their number changes the time, not the model."""
+    engine: Literal["ray", "local"] = "ray"
+    """`local` runs the same functions in this process, without Ray."""
+    address: str | None = None
+    """A running Ray cluster; by default `RAY_ADDRESS`, or else a Ray embedded in this process."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` trains on GPUs where there is one per worker."""
+    run_id: str | None = Field(default=None, pattern=RUN_ID_PATTERN, coerce_numbers_to_str=True)
+    """Names the run, and resumes it if it exists. By default a new id from the time."""
+    force: bool = False
+    """Publish even where a check fails."""
+
+    split: SplitSettings = Field(default_factory=SplitSettings)
+    graph: GraphSettings = Field(default_factory=GraphSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    loss: LossSettings = Field(default_factory=LossSettings)
+    item_item: ItemItemSettings = Field(default_factory=ItemItemSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    checkpoints: CheckpointSettings = Field(default_factory=CheckpointSettings)
+    evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
+    lists: ListSettings = Field(default_factory=ListSettings)
+    checks: CheckSettings = Field(default_factory=CheckSettings)
+    retention: RetentionSettings = Field(default_factory=RetentionSettings)
+    storage: StorageSettings = Field(default_factory=StorageSettings)
+    monitoring: MonitoringSettings = Field(default_factory=MonitoringSettings)
+
+    @field_validator("address")
+    @classmethod
+    def _is_a_cluster_address(cls, address: str | None) -> str | None:
+        if address and address.startswith(("http://", "https://", "ray://")):
+            raise ValueError("must be `auto` or HOST:PORT, from a node of the cluster; from outside, use `mccr submit`")
+        return address
+
+    @model_validator(mode="after")
+    def _local_is_one_process(self) -> Self:
+        if self.engine == "local" and self.workers > 1:
+            raise ValueError("engine: local has one worker. Use --engine ray, or --workers 1")
+        if self.engine == "local" and self.address:
+            raise ValueError("engine: local uses no cluster. Use --engine ray, or drop --address")
+        return self
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+    def uris(self) -> dict[str, str]:
+        """Every path or URI that the job names, by key."""
+        named: dict[str, Any] = {
+            "input": self.input.uri,
+            "input.item_names": self.input.item_names,
+            "output": self.output,
+            "split.validation": self.split.validation,
+            "lists.allow_items": self.lists.allow_items,
+            "lists.deny_items": self.lists.deny_items,
+            "lists.users": self.lists.users,
+        }
+        return {key: uri for key, uri in named.items() if uri}

@@ -1,0 +1,120 @@
+"""From a job file and overrides to a `Job`, with errors that a person can act on."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from mccr_dist.config.job import Job
+from mccr_dist.config.presets import PRESETS
+from mccr_dist.errors import InputError
+
+
+def load_job(path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
+    """The job that a YAML file describes, with overrides by dotted key on top and its preset below."""
+    return build_job(read_job_file(path), overrides or {})
+
+
+def read_job_file(path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        return parse_job(Path(path).read_bytes(), os.fspath(path))
+    except OSError as error:
+        raise InputError(f"The job file {path} cannot be read ({error.strerror}). Check the path.") from error
+
+
+def parse_job(text: bytes, source: str) -> dict[str, Any]:
+    cure = "A job file is YAML with keys such as `input:` and `output:`; pass ratings with --input."
+    try:
+        settings = yaml.safe_load(text) or {}
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise InputError(f"{source} is not valid YAML{where}. {cure}") from error
+    if not isinstance(settings, dict):
+        raise InputError(f"{source} holds no settings. {cure}")
+    return settings
+
+
+def build_job(*layers: Mapping[str, Any]) -> Job:
+    """Merge settings, later over earlier, over the preset that they name. Keys may be nested or dotted."""
+    settings = merge(*layers)
+    preset = PRESETS.get(str(settings.get("preset", "tuned")), {})
+    try:
+        return Job.model_validate(merge(preset, settings))
+    except ValidationError as error:
+        raise InputError("\n".join(_describe(error))) from None
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """One nested mapping from several, later over earlier."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            path = "input.uri" if key == "input" and isinstance(value, str) else str(key)
+            *sections, last = path.split(".")
+            _put(merged, sections, last, value)
+    return merged
+
+
+def _put(settings: dict[str, Any], sections: list[str], key: str, value: Any) -> None:
+    for section in sections:
+        if not isinstance(settings.get(section), dict):
+            settings[section] = {}
+        settings = settings[section]
+    if isinstance(value, Mapping):
+        if not isinstance(settings.get(key), dict):
+            settings[key] = {}
+        for inner, item in value.items():
+            _put(settings, [key], inner, item)
+    else:
+        settings[key] = value
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted key."""
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
+    """`key=value` texts as a mapping; the values are YAML."""
+    overrides = {}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set {pair} is not of the form key=value, such as --set train.max_steps=200.")
+        try:
+            overrides[key.strip()] = yaml.safe_load(value)
+        except yaml.YAMLError:
+            overrides[key.strip()] = value
+    return overrides
+
+
+def _known_keys(model: type[BaseModel], prefix: str = "") -> Iterable[str]:
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from _known_keys(field.annotation, f"{prefix}{name}.")
+
+
+def _describe(error: ValidationError) -> Iterable[str]:
+    """One line per problem. Values are left out, since a mistaken one may be a secret."""
+    for problem in error.errors():
+        key = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] != "extra_forbidden":
+            message = problem["msg"].removeprefix("Value error, ")
+            yield f"Bad setting {key}: {message}." if key else f"Bad settings: {message}."
+            continue
+        known = list(_known_keys(Job))
+        close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
+        yield f"Unknown setting {key}. " + (f"Did you mean {close[0]}?" if close else "See docs/settings.md.")

@@ -1,0 +1,66 @@
+"""The sections that decide how training runs: `train` and `checkpoints`."""
+
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from mccr_dist.config.base import Section
+
+
+class TrainSettings(Section):
+    """Batches, the optimiser and when to stop."""
+
+    micro_batches: int | None = Field(default=None, ge=1)
+    """How many micro-batches a step averages, and so the most workers that have work. By default the number of
+    shards, up to 4."""
+    target_share: float = Field(default=0.3, gt=0, lt=1)
+    """The share of a shard's edges that a micro-batch predicts."""
+    batch_size: int | None = Field(default=None, ge=1)
+    """Targets per step, in place of `target_share`."""
+    hold_out: bool = True
+    """Keep the targets out of message passing, in every view and both directions."""
+    user_fanout: PositiveInt | None = 1024
+    """The most items that a user aggregates; null for all."""
+    item_fanout: PositiveInt | None = 128
+    """The most users of one shard that an item aggregates; null for all."""
+    fanout_per_view: bool = False
+    """Sample each view by itself, in place of one sample of the rated edges for all views."""
+    learning_rate: float = Field(default=0.02, gt=0)
+    """Adam's step size."""
+    averaging: float = Field(default=0.9, ge=0, lt=1)
+    """The decay of the running average of the weights, which is what is validated and kept. 0 turns it off."""
+    max_steps: int = Field(default=400, ge=1)
+    """Training ends here at the latest."""
+    min_steps: int = Field(default=100, ge=0)
+    """Early stopping waits this long, since validation can dip at first."""
+    validate_every: int = Field(default=25, ge=1)
+    """Steps between validations, each followed by a checkpoint."""
+    patience: int = Field(default=2, ge=1)
+    """Stop after this many validations without a gain of `min_gain`."""
+    min_gain: float = Field(default=0.003, ge=0)
+    """The relative rise in NDCG@20 that counts as a gain."""
+    validation_users: int = Field(default=5000, ge=1)
+    """The most users that a validation during training scores."""
+    refit_share: float = Field(default=0.25, ge=0)
+    """After selection, train on with the validation rows for this share of the steps. 0 only adds them to the graph."""
+    warm_start: bool = False
+    """Start from the published model, where there is one that fits."""
+    warm_share: float = Field(default=0.15, gt=0, le=1)
+    """A warm start trains for this share of the steps that the last cold start took."""
+    threads: int | None = Field(default=None, ge=1)
+    """CPU threads per worker. By default the workers share the machine's, or take 1 each on a given cluster."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is mixed bfloat16 on a GPU that has it, and float32 elsewhere."""
+    max_restarts: int = Field(default=3, ge=0)
+    """How often dead workers, parameter actors or tasks are restarted within a run."""
+    memory_gb: float | None = Field(default=None, gt=0)
+    """The memory that one worker may use, for the estimate before training. By default its share of the machine's."""
+
+
+class CheckpointSettings(Section):
+    """The parameter checkpoint service."""
+
+    keep: int = Field(default=2, ge=2)
+    """How many of the last versions are kept, beside the best."""
+    actors: int = Field(default=2, ge=1)
+    """The most Ray actors that hold the versions; never more than there are workers."""

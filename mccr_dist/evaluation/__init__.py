@@ -1,0 +1,1 @@
+"""Accuracy and bias measures, the quality checks and the report."""

@@ -1,0 +1,74 @@
+"""How far lists lean toward popular items, and toward each user's dominant criterion."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+GROUPS = 4
+
+
+def listed_counts(lists: np.ndarray, items: int) -> np.ndarray:
+    """How often each item is in the lists [users, n]."""
+    return np.bincount(lists[lists >= 0], minlength=items)
+
+
+def exposure(listed: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+    """ARP (the mean count of a listed item), coverage and the Gini index of how often items are listed."""
+    total, size = max(listed.sum(), 1), len(listed)
+    gini = (2 * np.arange(1, size + 1) - size - 1) @ np.sort(listed) / (size * total)
+    return {"arp": float(listed @ counts / total), "coverage": float(np.mean(listed > 0)), "gini": float(gini)}
+
+
+def popularity_groups(counts: np.ndarray) -> np.ndarray:
+    """Each item's group, from 0 for the most rated; the groups hold about equally many ratings."""
+    order = np.argsort(-counts, kind="stable")
+    before = np.cumsum(counts[order], dtype=np.int64) - counts[order]
+    groups = np.empty(len(counts), np.int64)
+    groups[order] = np.minimum(before * GROUPS // max(counts.sum(), 1), GROUPS - 1)
+    return groups
+
+
+def group_shares(weights: np.ndarray, groups: np.ndarray) -> list[float]:
+    return (np.bincount(groups, weights, GROUPS) / max(weights.sum(), 1)).tolist()
+
+
+def criterion_classes(item_degrees: np.ndarray) -> np.ndarray:
+    """[items, criteria], one-hot: the criterion on which each item is liked most, against that criterion's mean.
+
+    Every item gets one rating's worth of the mean, so that one with none has no class.
+    """
+    likes, rated = item_degrees[:, 1:-1], item_degrees[:, -1:]
+    means = likes.sum(0) / max(rated.sum(), 1)
+    relative = (likes + means) / (rated + 1) / np.maximum(means, 1e-12)
+    if not likes.shape[1]:
+        return relative
+    return np.eye(likes.shape[1])[relative.argmax(1)] * (rated > 0)
+
+
+def amplification_sums(lists: np.ndarray, liked: scipy.sparse.csr_matrix, classes: np.ndarray) -> np.ndarray:
+    """[criteria, 3]: the users whose likes are mostly of that class, and the sums of its share of their likes and
+    of their lists."""
+    sums = np.zeros((classes.shape[1], 3))
+    if not classes.shape[1]:
+        return sums
+    history = liked @ classes
+    users = np.flatnonzero(history.any(1) & (lists >= 0).any(1))
+    history, lists = history[users], lists[users]
+    dominant = history.argmax(1)
+    in_lists = (classes[lists, dominant[:, None]] * (lists >= 0)).sum(1) / (lists >= 0).sum(1)
+    np.add.at(sums, dominant, np.stack([np.ones(len(users)), history.max(1) / history.sum(1), in_lists], axis=1))
+    return sums
+
+
+def amplification(sums: np.ndarray, criteria: list[str]) -> dict[str, Any] | None:
+    """The dominant criterion's mean share of a list less its share of the history, overall and by criterion."""
+
+    def entry(users: float, history: float, lists: float) -> dict[str, float]:
+        shares = {"history": history / users, "lists": lists / users, "amplification": (lists - history) / users}
+        return {"users": int(users), **shares}
+
+    if not sums[:, 0].any():
+        return None
+    by_criterion = {name: entry(*row) for name, row in zip(criteria, sums.tolist(), strict=True) if row[0]}
+    return {**entry(*sums.sum(0).tolist()), "by_criterion": by_criterion}

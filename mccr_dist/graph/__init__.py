@@ -1,0 +1,1 @@
+"""Ids, splits, views and shards, and sampling from them. The only package that imports DGL."""

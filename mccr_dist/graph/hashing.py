@@ -1,0 +1,38 @@
+"""Hashes of ids that are the same on every machine and in every release. Shards and splits follow from them."""
+
+import hashlib
+
+import numpy as np
+import pyarrow as pa
+
+
+def encode(ids: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """The distinct ids, and each row's position among them."""
+    encoded = (ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids).dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def hash_ids(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """A uint64 for each string id."""
+    distinct, codes = encode(ids)
+    digests = (hashlib.blake2b(text, digest_size=8).digest() for text in distinct.cast(pa.binary()).to_pylist())
+    return np.frombuffer(b"".join(digests), "<u8")[codes]
+
+
+def shard_of(user_hashes: np.ndarray, shards: int) -> np.ndarray:
+    """Shards are equal ranges of the hash, so rows sorted by it are sorted by shard, however many there are."""
+    return ((user_hashes >> 32) * np.uint64(shards) >> 32).astype(np.int32)
+
+
+def pair_draws(user_hashes: np.ndarray, item_hashes: np.ndarray, seed: int, purpose: int = 0) -> np.ndarray:
+    """A uniform number in [0, 1) for each pair, from nothing but the pair, the seed and the purpose."""
+    salt = _mix(np.array([purpose << 32 | seed], np.uint64))
+    return (_mix(user_hashes ^ _mix(item_hashes + salt)) >> 11) / 2.0**53
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ values >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ values >> 27) * np.uint64(0x94D049BB133111EB)
+    return values ^ values >> 31

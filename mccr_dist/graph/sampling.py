@@ -1,0 +1,106 @@
+"""Neighbour sampling on one shard."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from mccr_dist.config.training import TrainSettings
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.graph.heterograph import dgl, edge_type, heterograph, members
+from mccr_dist.model.encoder import OTHER, SIDES, Blocks, Side
+from mccr_dist.model.sparse import Hop
+
+
+class Frontier:
+    """A growing list of distinct nodes, and each one's position in it (-1 where it is absent)."""
+
+    def __init__(self, count: int) -> None:
+        self.nodes = np.empty(0, np.int32)
+        self.positions = np.full(count, -1, np.int32)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def add(self, nodes: np.ndarray) -> None:
+        named = np.zeros(len(self.positions), bool)
+        named[nodes] = True
+        new = np.flatnonzero(named & (self.positions < 0)).astype(np.int32)
+        self.positions[new] = np.arange(len(self), len(self) + len(new))
+        self.nodes = np.concatenate([self.nodes, new])
+
+
+class Sampler:
+    """Samples blocks whose weighted sums are unbiased estimates of those over the whole graph."""
+
+    def __init__(self, edges: ShardEdges, settings: TrainSettings) -> None:
+        self.edges = edges
+        self._fanouts: dict[Side, int | None] = {"user": settings.user_fanout, "item": settings.item_fanout}
+        views: list[int | None] = [*range(edges.views)] if settings.fanout_per_view else [None]
+        self._members = {view: members(edges, view) for view in views}
+        self._graphs = {view: heterograph(edges, [view]) for view in views}
+        self._degrees = {
+            (side, view): np.bincount(edges.ends[side][chosen], minlength=edges.counts[side])
+            for side in SIDES
+            for view, chosen in self._members.items()
+        }
+
+    def sample(self, seeds: dict[Side, Frontier], held_out: np.ndarray | None, rng: np.random.Generator) -> Blocks:
+        """The blocks of the seeds, which grow into the input nodes. Edges marked in `held_out` carry no message."""
+        kept_share = 1.0 if held_out is None else 1 - np.count_nonzero(held_out) / max(len(held_out), 1)
+        hops: list[dict[Side, Hop]] = []
+        counts = [{side: len(seeds[side]) for side in SIDES}]
+        for sides in reversed(self.edges.wiring.layers):
+            drawn = {side: self._draw(side, seeds[side], held_out, rng) for side in sides}
+            for side, (chosen, _, _) in drawn.items():
+                seeds[OTHER[side]].add(self.edges.ends[OTHER[side]][chosen])
+            counts.insert(0, {side: len(seeds[side]) for side in SIDES})
+            positions = {side: seeds[side].positions for side in SIDES}
+            hops.insert(0, {})
+            for side, (chosen, masks, scale) in drawn.items():
+                # An item hears only this shard's users, who stand for all the shards'.
+                scale *= (self.edges.shards if side == "item" else 1) / (kept_share or 1)
+                sizes = {side: counts[1][side], OTHER[side]: counts[0][OTHER[side]]}
+                hops[0][side] = self.edges.hop(side, chosen, masks, scale, positions, sizes, trainable=True)
+        nodes = {"user": seeds["user"].nodes + self.edges.first_user, "item": seeds["item"].nodes}
+        return Blocks({side: torch.from_numpy(nodes[side]).long() for side in SIDES}, hops, counts)
+
+    def _draw(
+        self, side: Side, frontier: Frontier, held_out: np.ndarray | None, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Edges into the frontier, the views that each counts in, and how many edges each stands for."""
+        parts = []
+        fanout = self._fanouts[side]
+        for view, of_view in self._members.items():
+            degrees = self._degrees[side, view]
+            seed = int(rng.integers(2**31))
+            crowded = degrees > (np.inf if fanout is None else fanout)
+            # A node within the fan-out keeps all its edges, so only the others need a draw.
+            chosen = of_view[((frontier.positions >= 0) & ~crowded)[self.edges.ends[side][of_view]]]
+            scale = np.ones(len(chosen), np.float32)
+            if fanout is not None and len(nodes := frontier.nodes[crowded[frontier.nodes]]):
+                drawn = of_view[_sample_neighbours(self._graphs[view], side, view, nodes, fanout, seed)]
+                chosen = np.concatenate([chosen, drawn])
+                scale = np.concatenate([scale, degrees[self.edges.ends[side][drawn]] / fanout], dtype=np.float32)
+            if held_out is not None:
+                kept = np.flatnonzero(~held_out[chosen])
+                chosen, scale = chosen[kept], scale[kept]
+            masks = self.edges.masks[chosen] if view is None else np.full(len(chosen), 1 << view, np.uint64)
+            parts.append((chosen, masks, scale))
+        chosen, masks, scale = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        return chosen, masks, scale
+
+
+def _sample_neighbours(
+    graph: Any, side: Side, view: int | None, nodes: np.ndarray, fanout: int, seed: int
+) -> np.ndarray:
+    """The edge ids of a draw. DGL's draws repeat only on one thread."""
+    threads = dgl.utils.get_num_threads()
+    dgl.utils.set_num_threads(1)
+    try:
+        dgl.seed(seed)
+        seeds = {side: torch.from_numpy(nodes)}
+        sampled = dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False)
+    finally:
+        dgl.utils.set_num_threads(threads)
+    return sampled.edges[edge_type(side, view)].data[dgl.EID].numpy()

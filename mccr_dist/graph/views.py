@@ -1,0 +1,55 @@
+"""From rating values to views. Bit k of an edge's mask says that it is liked in view k; view 0 is the overall one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+Cut = float | Literal["user_mean"]
+
+
+def in_view(masks: np.ndarray, view: int) -> np.ndarray:
+    return masks & np.uint64(1 << view) != 0
+
+
+def cut_above_median(histogram: Counter[float]) -> float:
+    """The least value above the median; or the median itself where none is, so that something is liked."""
+    if not histogram:
+        return 0.0
+    values = np.array(sorted(histogram))
+    running = np.cumsum([histogram[value] for value in values])
+    return float(values[min(np.searchsorted(running, running[-1] / 2) + 1, len(values) - 1)])
+
+
+def user_means(values: np.ndarray, users: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """For each row, the mean of its user's training values; its own value where the user has none."""
+    known = training & ~np.isnan(values)
+    size = int(users.max(initial=-1)) + 1
+    counts = np.bincount(users[known], minlength=size)[users]
+    sums = np.bincount(users[known], values[known], minlength=size)[users]
+    return np.where(counts > 0, sums / np.maximum(counts, 1), values).astype(np.float32)
+
+
+def view_masks(
+    values: Sequence[np.ndarray], cuts: Sequence[Cut], users: np.ndarray, training: np.ndarray
+) -> np.ndarray:
+    """Threshold each column. A missing value (NaN) is no edge."""
+    masks = np.zeros(len(users), np.uint64)
+    for view, (column, cut) in enumerate(zip(values, cuts, strict=True)):
+        liked = column >= (user_means(column, users, training) if cut == "user_mean" else np.float32(cut))
+        masks |= liked.astype(np.uint64) << np.uint64(view)
+    return masks
+
+
+def degrees(nodes: np.ndarray, masks: np.ndarray, count: int, views: int) -> np.ndarray:
+    """[count, views + 1]: each node's edges in every view, then all its rated edges."""
+    columns = [np.bincount(nodes[in_view(masks, view)], minlength=count) for view in range(views)]
+    return np.stack([*columns, np.bincount(nodes, minlength=count)], axis=1).astype(np.int32)
+
+
+def criterion_distribution(user_degrees: np.ndarray) -> np.ndarray:
+    """Equation 4, [users, criteria]. The ratios are never negative, so its LeakyReLU changes nothing."""
+    ratios = user_degrees[:, 1:-1] / np.maximum(user_degrees[:, :1], 1)
+    weights = np.exp(ratios - ratios.max(axis=1, keepdims=True, initial=0))
+    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)

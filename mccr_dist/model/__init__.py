@@ -1,0 +1,1 @@
+"""Encoders, the back-door adjustment and the losses. Nothing here knows of DGL, Ray or files."""

@@ -1,0 +1,173 @@
+"""The interface of every encoder. Training runs it on sampled blocks, and inference layer by layer on whole shards."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from mccr_dist.config.model import ModelSettings
+from mccr_dist.model.sparse import Hop
+
+Side = Literal["user", "item"]
+SIDES: tuple[Side, Side] = ("user", "item")
+OTHER: dict[Side, Side] = {"user": "item", "item": "user"}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    users: int
+    items: int
+    criteria: int
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one side aggregates: its first `views` views, each message divided by both ends' degrees to a power.
+
+    `degrees` says which: those in the `view` at hand; those over all `rated` edges, so that every view has the same
+    weights and takes one shared message; or `expanded`, where a user's is the sum over the views.
+    `unit_gain` rescales the sender's factor to a mean square of 1 over the edges.
+    """
+
+    views: int
+    own_power: float = 0.5
+    sender_power: float = 0.5
+    degrees: Literal["view", "rated", "expanded"] = "view"
+    unit_gain: bool = False
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """What an encoder needs of the graph. `layers` lists the sides that aggregate at each layer."""
+
+    layers: tuple[tuple[Side, ...], ...]
+    routes: dict[Side, Route]
+    criteria: int = 0
+    dislikes: bool = False
+    rating_weights: float = 0
+
+
+@dataclass(frozen=True)
+class State:
+    """Some nodes at one layer: a global vector [n, d] (None for users before they have any), one per view, and the
+    attention [criteria, n] that led to them."""
+
+    whole: Tensor | None
+    views: list[Tensor] = field(default_factory=list)
+    attention: Tensor | None = None
+
+    def first(self, count: int) -> "State":
+        def cut(vectors: Tensor) -> Tensor:
+            return vectors if len(vectors) == count else vectors[:count]
+
+        return State(
+            None if self.whole is None else cut(self.whole),
+            [cut(view) for view in self.views],
+            None if self.attention is None else self.attention[:, :count],
+        )
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Final vectors: `overall` [n, D], one [n, D] per criterion (none where they equal the overall one), a bias
+    [n, 1 + criteria] for items, and the last attention [criteria, n]."""
+
+    overall: Tensor
+    criteria: list[Tensor] = field(default_factory=list)
+    bias: Tensor | None = None
+    attention: Tensor | None = None
+
+    def vectors(self, view: int) -> Tensor:
+        return self.criteria[view - 1] if view and self.criteria else self.overall
+
+    def offsets(self, view: int) -> Tensor | None:
+        """A criterion's bias is learned as a correction to the overall one."""
+        if self.bias is None:
+            return None
+        return self.bias[:, 0] + self.bias[:, view] if view else self.bias[:, 0]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A sampled neighbourhood. The nodes left after each layer, `counts[layer]`, are a prefix of `nodes`."""
+
+    nodes: dict[Side, Tensor]
+    hops: list[dict[Side, Hop]]
+    counts: list[dict[Side, int]]
+
+
+def mean(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0]) / len(tensors)
+
+
+class Encoder(nn.Module, ABC):
+    """Parameters with a row per node live in `tables`, under names that start with their side."""
+
+    wiring: Wiring
+    scored_criteria = 0
+    """How many criteria have scores, and so losses, of their own."""
+
+    def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
+        super().__init__()
+        self.settings = settings
+        self.sizes = sizes
+        self.tables = nn.ParameterDict()
+
+    def add_table(self, side: Side, name: str) -> None:
+        table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)
+        if self.settings.init == "xavier":
+            nn.init.xavier_uniform_(table)
+        else:
+            nn.init.normal_(table, std=self.settings.init)
+        self.tables[f"{side}_{name}"] = nn.Parameter(table)
+
+    def add_bias(self) -> None:
+        if self.settings.item_bias:
+            self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
+
+    def rows(self, side: Side, name: str, nodes: Tensor) -> Tensor:
+        return self.tables[f"{side}_{name}"].index_select(0, nodes)
+
+    def matrices(self, *shape: int) -> nn.Parameter:
+        """New d x d weight matrices, stacked as [*shape, d, d], with Xavier's initialisation."""
+        dim = self.settings.dim
+        return nn.Parameter(torch.empty(*shape, dim, dim).uniform_(-((3 / dim) ** 0.5), (3 / dim) ** 0.5))
+
+    @abstractmethod
+    def start(self, side: Side, nodes: Tensor) -> State:
+        """Layer 0 of the nodes with these global indices."""
+
+    @abstractmethod
+    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
+        """The next state, from this one and a sum of messages [n, d] per view. Nodes are independent of each other."""
+
+    @abstractmethod
+    def combine(self, side: Side, states: list[State]) -> Embeddings:
+        """The final vectors, from the first state and every updated one."""
+
+    def messages(self, state: State) -> list[Tensor]:
+        """What nodes send: one vector for all views, or one per view."""
+        return state.views
+
+    def finish(self, side: Side, nodes: Tensor, states: list[State]) -> Embeddings:
+        found = self.combine(side, states)
+        bias = self.rows(side, "bias", nodes) if f"{side}_bias" in self.tables else None
+        return Embeddings(found.overall, found.criteria, bias, states[-1].attention)
+
+    def forward(self, blocks: Blocks) -> tuple[Embeddings, Embeddings]:
+        """The embeddings of the blocks' seed users and seed items."""
+        history = {side: [self.start(side, blocks.nodes[side])] for side in SIDES}
+        for layer, hops in enumerate(blocks.hops):
+            senders = {side: history[side][-1].first(blocks.counts[layer][side]) for side in SIDES}
+            received = {side: hop(self.messages(senders[OTHER[side]])) for side, hop in hops.items()}
+            for side, sums in received.items():
+                state = history[side][-1].first(blocks.counts[layer + 1][side])
+                history[side].append(self.update(layer, side, state, sums))
+        seeds = blocks.counts[-1]
+        users, items = (
+            self.finish(side, blocks.nodes[side][: seeds[side]], [state.first(seeds[side]) for state in history[side]])
+            for side in SIDES
+        )
+        return users, items

@@ -1,0 +1,90 @@
+"""The MCCR encoder (Guo et al., ACM TOIS 2025). Equation numbers are the paper's; see docs/method.md."""
+
+import torch
+from torch import Tensor, nn
+
+from mccr_dist.config.model import ModelSettings
+from mccr_dist.model.encoder import SIDES, Embeddings, Encoder, Route, Side, Sizes, State, Wiring, mean
+
+
+def _wiring(settings: ModelSettings, criteria: int) -> Wiring:
+    views = 1 + criteria + settings.dislikes
+    item_views = views if settings.item_criteria else 1
+    routes: dict[Side, Route]
+    if settings.normalisation == "mean":
+        routes = {"user": Route(views, 1, 0), "item": Route(item_views, 1, 0)}
+    elif settings.local_vectors:
+        routes = {"user": Route(views, 0.5, settings.popularity_power, unit_gain=True), "item": Route(item_views)}
+    else:
+        routes = {
+            "user": Route(views, 0.5, settings.popularity_power, "rated", unit_gain=True),
+            "item": Route(item_views, degrees="rated"),
+        }
+    layers: list[tuple[Side, ...]] = [
+        SIDES if settings.user_vectors else (SIDES[layer % 2],) for layer in range(settings.layers)
+    ]
+    return Wiring(tuple(layers), routes, criteria, settings.dislikes, settings.rating_weights)
+
+
+class Mccr(Encoder):
+    """Per-view aggregation (6), attention over the criteria (7, 8) and a mean over the layers (9)."""
+
+    def __init__(self, settings: ModelSettings, sizes: Sizes) -> None:
+        super().__init__(settings, sizes)
+        self.scored_criteria = sizes.criteria if settings.criteria else 0
+        self.wiring = _wiring(settings, self.scored_criteria)
+        views = self.wiring.routes["user"].views
+        for side in SIDES if settings.user_vectors else SIDES[1:]:
+            self.add_table(side, "global")
+            for view in range(views if settings.local_vectors else 0):
+                self.add_table(side, f"view{view}")
+        self.add_bias()
+        attends = self.scored_criteria > 1 and settings.attention == "softmax"
+        self.transforms = self.matrices(settings.layers) if settings.transform else None
+        self.attention = self.matrices(settings.layers, 2) if attends else None
+        gated = views > 1 and settings.gates
+        self.gates = nn.Parameter(torch.zeros(settings.layers, views - 1, settings.dim)) if gated else None
+
+    def start(self, side: Side, nodes: Tensor) -> State:
+        if f"{side}_global" not in self.tables:
+            return State(None)
+        whole = self.rows(side, "global", nodes)
+        views = range(self.wiring.routes[side].views)
+        local = self.settings.local_vectors
+        return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
+
+    def messages(self, state: State) -> list[Tensor]:
+        assert state.whole is not None
+        return state.views if self.settings.local_vectors else [state.whole]
+
+    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
+        views = state.views if self.settings.aggregator == "mlp" else received
+        if self.transforms is not None:
+            views = [view @ self.transforms[layer].T for view in views]
+        if state.whole is not None:
+            views = [state.whole + view for view in views]
+        views = [self._activate(view) for view in views]
+        whole = views[0]
+        attention = self._attend(layer, views) if len(views) > 1 and self.scored_criteria else None
+        for index, view in enumerate(views[1:]):
+            if attention is not None and index < len(attention):
+                view = view * attention[index, :, None]
+            whole = whole + view if self.gates is None else whole.addcmul(view, self.gates[layer, index])
+        return State(self._activate(whole), views, attention)
+
+    def combine(self, side: Side, states: list[State]) -> Embeddings:
+        overall = mean([state.whole for state in states if state.whole is not None])
+        criteria = range(1, min(self.wiring.routes[side].views, 1 + self.scored_criteria))
+        return Embeddings(overall, [mean([state.views[view] for state in states if state.views]) for view in criteria])
+
+    def _activate(self, vectors: Tensor) -> Tensor:
+        return vectors.relu() if self.settings.transform else vectors
+
+    def _attend(self, layer: int, views: list[Tensor]) -> Tensor:
+        """Equation 8, as [criteria, n]. (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product."""
+        count = self.scored_criteria
+        if self.attention is None:
+            return views[0].new_full((count, len(views[0])), 1 / count)
+        first, second = self.attention[layer]
+        query = views[0] @ (second.T @ first)
+        return torch.stack([(view * query).sum(1) for view in views[1 : 1 + count]]).sigmoid().softmax(0)

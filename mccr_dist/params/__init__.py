@@ -1,0 +1,1 @@
+"""The parameter checkpoint service and its format on storage."""

@@ -1,0 +1,92 @@
+"""Checkpoints on storage: a folder per version, with a safetensors file per part and the manifest last."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mccr_dist.errors import DamagedFile
+from mccr_dist.store import Location
+from mccr_dist.store.formats import Arrays, read_arrays, read_manifest, write_arrays, write_manifest
+
+
+@dataclass(frozen=True)
+class Part:
+    """Slice `index` of `count` of every array's rows. `notes` is the same JSON in every part of a version, and its
+    `checksum` tells the parts of one attempt from another's."""
+
+    version: int
+    index: int
+    count: int
+    arrays: Arrays
+    notes: dict[str, Any]
+
+    @classmethod
+    def cut(cls, version: int, index: int, count: int, arrays: Arrays, notes: dict[str, Any]) -> "Part":
+        """A copy of the slice, so that training may go on."""
+        rows = {name: np.array_split(array, count)[index].copy() for name, array in arrays.items()}
+        return cls(version, index, count, rows, notes)
+
+    def file_stem(self, index: int) -> str:
+        return f"part-{index:03}-of-{self.count:03}-{self.notes['checksum']:08x}"
+
+
+@dataclass(frozen=True)
+class Version:
+    number: int
+    arrays: Arrays
+    notes: dict[str, Any]
+    source: str
+
+
+def join(slices: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([arrays[name] for arrays in slices]) for name in slices[0]}
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    folder: Location
+
+    def write(self, part: Part) -> bool:
+        """Store a part with its receipt. Whoever finds all the receipts there writes the manifest, and says so."""
+        folder, stem = self._folder(part.version), part.file_stem(part.index)
+        name = f"{stem}.safetensors"
+        write_manifest(folder / f"{stem}.json", {"file": name, "sha256": write_arrays(folder / name, part.arrays)})
+        receipts = [read_manifest(folder / f"{part.file_stem(index)}.json") for index in range(part.count)]
+        if not all(receipts):
+            return False
+        write_manifest(folder / "manifest.json", {"version": part.version, "parts": receipts, "notes": part.notes})
+        return True
+
+    def versions(self) -> list[int]:
+        """The versions that have a manifest, oldest first."""
+        return [number for number in self._begun() if (self._folder(number) / "manifest.json").exists()]
+
+    def read(self, number: int, prefix: str = "") -> Version:
+        folder = self._folder(number)
+        manifest = read_manifest(folder / "manifest.json")
+        if manifest is None:
+            raise DamagedFile(f"{folder} has no manifest.")
+        parts = (read_arrays(folder / part["file"], part["sha256"]) for part in manifest["parts"])
+        return Version(number, join([select(arrays, prefix) for arrays in parts]), manifest["notes"], "storage")
+
+    def prune(self, newest: int, last: int, best: int) -> None:
+        """Remove what is older than the `last` whole versions up to `newest`, but for the best."""
+        kept = [number for number in self.versions() if number <= newest][-last:]
+        for number in self._begun():
+            if number < newest and number not in (*kept, best):
+                (self._folder(number) / "manifest.json").remove()
+                self._folder(number).remove()
+
+    def _begun(self) -> list[int]:
+        return [int(name[1:]) for name in self.folder.children() if re.fullmatch(r"v\d{8}", name)]
+
+    def _folder(self, number: int) -> Location:
+        return self.folder / f"v{number:08}"
+
+
+def select(arrays: Arrays, prefix: str) -> Arrays:
+    """The arrays whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}

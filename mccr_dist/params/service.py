@@ -1,0 +1,85 @@
+"""The client of the parameter service: ranks push their slices, and anyone pulls whole versions."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from mccr_dist.errors import DamagedFile
+from mccr_dist.monitoring.events import CheckpointWritten, Emit, Notice
+from mccr_dist.params.checkpoints import Checkpoints, Part, Version, join
+from mccr_dist.params.holder import Held
+from mccr_dist.store.formats import Arrays
+
+
+class Holding(Protocol):
+    """A `Holder`, here or in an actor. One that is gone holds nothing."""
+
+    def put(self, part: Part, best: int) -> bool: ...
+    def held(self) -> list[Held]: ...
+    def get(self, held: Held, prefix: str) -> Part | None: ...
+
+
+@dataclass(frozen=True)
+class ParameterService:
+    """A version counts once all its parts are in. With no holders, this reads storage alone."""
+
+    checkpoints: Checkpoints
+    holders: Sequence[Holding] = ()
+
+    def pusher(self, rank: int, ranks: int, emit: Emit) -> "Pusher":
+        return Pusher(self.holders[rank % len(self.holders)], rank, ranks, emit)
+
+    def pull(self, version: int, prefix: str = "") -> Version:
+        """The arrays whose names start with `prefix`, from the holders, or from storage where they lack any."""
+        return self.pull_held(version, prefix) or self.checkpoints.read(version, prefix)
+
+    def pull_held(self, version: int, prefix: str = "") -> Version | None:
+        places = self._whole().get(version, [])
+        parts = [part for holder, held in places if (part := holder.get(held, prefix))]
+        if not places or len(parts) < len(places):
+            return None
+        return Version(version, join([part.arrays for part in parts]), parts[0].notes, "the parameter service")
+
+    def newest(self, emit: Emit) -> Version | None:
+        """The newest version that is whole and undamaged."""
+        for version in sorted({*self._whole(), *self.checkpoints.versions()}, reverse=True):
+            try:
+                return self.pull(version)
+            except DamagedFile as error:
+                cause = str(error).partition(" Restore")[0]
+                emit(Notice(f"checkpoint {version} is damaged, so an earlier one is used: {cause}", warning=True))
+        return None
+
+    def _whole(self) -> dict[int, list[tuple[Holding, Held]]]:
+        attempts: dict[tuple[int, int, int], list[tuple[Holding, Held]]] = defaultdict(list)
+        for holder in self.holders:
+            for held in holder.held():
+                attempts[held[:3]].append((holder, held))
+        return {
+            version: sorted(places, key=lambda place: place[1].part)
+            for (version, parts, _), places in attempts.items()
+            if len(places) == parts
+        }
+
+
+class Pusher:
+    """Sends one rank's slices in the background. A push waits only for the one before it, and raises its error."""
+
+    def __init__(self, holder: Holding, rank: int, ranks: int, emit: Emit) -> None:
+        self._holder, self._rank, self._ranks, self._emit = holder, rank, ranks, emit
+        self._pool = ThreadPoolExecutor(1, "pusher")
+        self._pending: Future[None] | None = None
+
+    def push(self, version: int, arrays: Arrays, notes: dict[str, Any], keep: int) -> None:
+        self.wait()
+        self._pending = self._pool.submit(self._send, Part.cut(version, self._rank, self._ranks, arrays, notes), keep)
+
+    def wait(self) -> None:
+        if self._pending is not None:
+            self._pending.result()
+
+    def _send(self, part: Part, keep: int) -> None:
+        if self._holder.put(part, keep):
+            self._emit(CheckpointWritten(part.version))

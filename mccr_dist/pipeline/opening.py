@@ -1,0 +1,131 @@
+"""Starting a run or taking one up again: its settings are fixed and its input files pinned when it first starts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from mccr_dist.config import Job, build_job
+from mccr_dist.config.loading import flatten, parse_job
+from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.monitoring.events import Stage
+from mccr_dist.store import Location, SourceFile, list_inputs
+from mccr_dist.store.formats import write_manifest
+from mccr_dist.store.runs import RunFolder, now
+
+# The file whose presence says that a stage is done.
+MANIFESTS: dict[Stage, str] = {
+    "prepare": "graph/manifest.json",
+    "train": "model/manifest.json",
+    "evaluate": "evaluation.json",
+    "recommend": "topn/_manifest.json",
+}
+# Settings that say where and how a run executes, or whether it is published. They may differ between attempts.
+OPERATIONAL = (
+    *("output", "workers", "engine", "address", "device", "run_id", "force"),
+    *("checkpoints", "checks", "retention", "storage", "monitoring"),
+    *("train.threads", "train.max_restarts", "train.memory_gb"),
+)
+# The first stage that each of the other settings bears on.
+_SETTINGS_OF: dict[Stage, tuple[str, ...]] = {
+    "prepare": ("input", "seed", "split", "graph"),
+    "train": ("preset", "model", "loss", "item_item", "train"),
+    "evaluate": ("evaluation", "lists.rank_by", "lists.fuse_weight"),
+    "recommend": ("top_n", "lists"),
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The input files of a run, by the setting that names them."""
+
+    files: dict[str, list[SourceFile]]
+
+    @classmethod
+    def listed(cls, job: Job) -> "Inputs":
+        uris, output = job.uris(), output_of(job)
+        if "input" not in uris:
+            raise InputError("No input is set. Pass --input FILE, or put `input:` in the job file.")
+        files = {}
+        for key in ("input", "split.validation"):
+            found = list_inputs(Location.of(uris[key], job.storage)) if key in uris else []
+            own = (f"{output}/runs/", f"{output}/latest.json")
+            files[key] = [file for file in found if not file.location.uri.startswith(own)]
+        return cls(files)
+
+    @classmethod
+    def pinned(cls, run: RunFolder, record: dict[str, Any]) -> "Inputs":
+        return cls(
+            {
+                key: [SourceFile(Location(one["uri"], run.output.settings), one["size"], one["stamp"]) for one in files]
+                for key, files in record["inputs"].items()
+            }
+        )
+
+    def require_unchanged(self, run: RunFolder, must_exist: bool) -> None:
+        for file in (file for files in self.files.values() for file in files):
+            exists = file.location.exists()
+            if (exists and list_inputs(file.location) != [file]) or (must_exist and not exists):
+                raise InputError(
+                    f"{file.location} has {'changed' if exists else 'gone'} since run {run.id} started. "
+                    "Put it back as it was, or start a new run with another --run-id."
+                )
+
+
+def output_of(job: Job) -> Location:
+    if not job.output:
+        raise InputError("No output is set. Pass --output DIR, or put `output:` in the job file.")
+    return Location.of(job.output, job.storage)
+
+
+def stored_settings(run: RunFolder) -> dict[str, Any]:
+    try:
+        return parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml"))
+    except FileNotFoundError as error:
+        raise DamagedFile(f"{run / 'job.yaml'} is missing. Restore it, or start a new run.") from error
+
+
+def stored_job(run: RunFolder) -> Job:
+    return build_job(stored_settings(run))
+
+
+def is_done(run: RunFolder, stage: Stage) -> bool:
+    return (run / MANIFESTS[stage]).exists()
+
+
+def resolved(job: Job, run_id: str) -> Job:
+    """The job as it is stored: with its run id, and with paths that mean the same from any working folder."""
+    uris = {"input.uri" if key == "input" else key: uri for key, uri in job.uris().items()}
+    absolute = {key: Location.of(uri).uri for key, uri in uris.items()}
+    return build_job(job.model_dump(mode="json"), absolute, {"run_id": run_id})
+
+
+def create(run: RunFolder, job: Job, inputs: Inputs, refreshes: str | None) -> None:
+    (run / "job.yaml").write_bytes(job.to_yaml().encode())
+    pins = {
+        key: [{"uri": file.location.uri, "size": file.size, "stamp": file.stamp} for file in files]
+        for key, files in inputs.files.items()
+    }
+    write_manifest(run / "run.json", {"run": run.id, "started": now(), "inputs": pins, "refreshes": refreshes})
+
+
+def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
+    """Refuse changed settings: any, for the `whole` job; else those of the stages that have begun."""
+    before, after = (flatten(one.model_dump(mode="json")) for one in (stored_job(run), job))
+    begun = [stage for stage in MANIFESTS if is_done(run, stage)] + ["train"] * bool((run / "checkpoints").children())
+    changed = [
+        f"{key} was {before.get(key)}, and is now {after.get(key)}"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key) and not _under(key, OPERATIONAL) and (whole or _stage_of(key) in begun)
+    ]
+    if changed:
+        raise InputError(
+            f"Run {run.id} was started with other settings: {'; '.join(changed[:5])}. Restore them or use another "
+            "--run-id; `mccr refresh` makes other lists from the published model."
+        )
+
+
+def _under(key: str, names: tuple[str, ...]) -> bool:
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def _stage_of(key: str) -> Stage:
+    return next(stage for stage, names in _SETTINGS_OF.items() if _under(key, names))

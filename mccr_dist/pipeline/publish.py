@@ -1,0 +1,97 @@
+"""The last stage: metrics.json, the checks, the report, and then latest.json."""
+
+from dataclasses import asdict
+from typing import Any
+
+import pyarrow as pa
+
+from mccr_dist import columns
+from mccr_dist.config import Job
+from mccr_dist.errors import DamagedFile, HeldBack, MccrError
+from mccr_dist.evaluation.checks import Metrics, run_checks
+from mccr_dist.graph.shards import GraphStore
+from mccr_dist.monitoring.events import Checked, Emit, Notice
+from mccr_dist.pipeline.opening import MANIFESTS
+from mccr_dist.store import publishing
+from mccr_dist.store.formats import read_manifest, read_table, write_manifest
+from mccr_dist.store.lists import part_name
+from mccr_dist.store.runs import RunFolder
+
+_COMPARED_SHARDS = 2
+
+
+def gather_metrics(job: Job, run: RunFolder) -> Metrics:
+    """What the finished stages measured."""
+    done = {stage: found for stage, name in MANIFESTS.items() if (found := read_manifest(run / name))}
+    metrics: Metrics = {"run": run.id, "preset": job.preset, "split": job.split.kind, "seed": job.seed}
+    metrics["seconds"] = {stage: manifest.pop("seconds") for stage, manifest in done.items()}
+    if graph := done.get("prepare"):
+        metrics["input"] = graph["summary"] | {"shards": len(graph["shard_users"])}
+    if model := done.get("train"):
+        training = model["training"]
+        kept = ("best_step", "seconds", "checkpoint_seconds", "warm_from", "refreshed_from", "curve")
+        metrics["training"] = {
+            "encoder": model["settings"]["encoder"],
+            "steps": training["phase_start"],
+            "refit_steps": training["step"] - training["phase_start"],
+            "item_item_weight": model["item_item_weight"],
+            **{name: training.get(name) for name in kept},
+        }
+    if evaluation := done.get("evaluate"):
+        metrics["validation"] = evaluation
+    if lists := done.get("recommend"):
+        metrics["lists"] = {name: value for name, value in lists.items() if name != "files"}
+    return metrics
+
+
+def publish(job: Job, run: RunFolder, emit: Emit) -> None:
+    metrics = gather_metrics(job, run)
+    previous = change = None
+    try:
+        if (current := publishing.published(run.output)) == run and run.metrics():
+            emit(Notice(f"run {run.id} is already published"))
+            return
+        previous, change = (current.metrics(), _change(current, run)) if current else (None, None)
+    except DamagedFile as error:
+        emit(Notice(f"the published run cannot be compared with: {error}", warning=True))
+    checks = run_checks(metrics, previous, job.checks)
+    failed = [f"{name}: {check.detail}" for name, check in checks.items() if check.passed is False]
+    metrics["lists"]["change"] = change
+    metrics |= {"checks": {name: asdict(check) for name, check in checks.items()}, "forced": bool(failed) and job.force}
+    write_manifest(run / "metrics.json", metrics)
+    emit(Checked({name: check.passed is not False for name, check in checks.items()}))
+    if failed and not job.force:
+        raise HeldBack(
+            f"Run {run.id} was held back, and latest.json is unchanged. {'; '.join(failed)}. "
+            f"See {run / 'report.html'}. To publish all the same, repeat with --run-id {run.id} --force."
+        )
+    for failure in failed:
+        emit(Notice(f"publishing by force, in spite of {failure}", warning=True))
+    publishing.publish(run)
+    _tidy(job, run, emit)
+
+
+def _tidy(job: Job, run: RunFolder, emit: Emit) -> None:
+    """The lists are out, so a failure here is only a warning."""
+    try:
+        if job.retention.keep_runs and (removed := publishing.remove_old_runs(run.output, job.retention.keep_runs)):
+            emit(Notice(f"removed old runs: {', '.join(removed)}"))
+    except (MccrError, OSError) as error:
+        emit(Notice(f"old runs were not removed: {error}", warning=True))
+
+
+def _change(before: RunFolder, after: RunFolder) -> dict[str, Any] | None:
+    """The share of listed items that are new, for the users of the first shards who have a list in both runs."""
+
+    def pairs(run: RunFolder) -> pa.Table:
+        shards = range(min(GraphStore(run / "graph").info.shards, _COMPARED_SHARDS))
+        names = [columns.USER, columns.ITEM]
+        table = pa.concat_tables(read_table(run / f"topn/{part_name(index)}", names) for index in shards)
+        return table.cast(pa.schema([(name, pa.string()) for name in names]))
+
+    old = pairs(before)
+    new = pairs(after).join(old.group_by(columns.USER).aggregate([]), columns.USER, join_type="left semi")
+    if not len(new):
+        return None
+    fresh = new.join(old, [columns.USER, columns.ITEM], join_type="left anti")
+    return {"against": before.id, "users": len(new[columns.USER].unique()), "new_share": len(fresh) / len(new)}

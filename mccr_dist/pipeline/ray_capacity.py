@@ -1,0 +1,59 @@
+"""Whether a cluster can give a job its workers, so that a job that can never start does not wait for ever."""
+
+import math
+from dataclasses import dataclass
+
+from mccr_dist.config import Job
+from mccr_dist.errors import InputError
+
+Resources = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    threads: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The live nodes, and the kinds of node that an autoscaler may add, each with its most copies."""
+
+    nodes: list[Resources]
+    kinds: list[tuple[Resources, float]]
+
+    @classmethod
+    def of_cluster(cls, embedded: bool) -> "Capacity":
+        import ray
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        config = None if embedded else ray._private.state.state.get_cluster_config()
+        groups = config.node_group_configs if config else []
+        return cls(
+            nodes, [(dict(kind.resources), math.inf if kind.max_count < 0 else kind.max_count) for kind in groups]
+        )
+
+    @property
+    def may_grow(self) -> bool:
+        return sum(count for _, count in self.kinds) > len(self.nodes)
+
+    def most_workers(self, threads: int, gpu: bool) -> float:
+        def fit(node: Resources) -> float:
+            return min(node.get("CPU", 0) // threads, node.get("GPU", 0) if gpu else math.inf)
+
+        grown = sum(fit(node) * count for node, count in self.kinds if fit(node))
+        return max(sum(fit(node) for node in self.nodes), grown)
+
+    def place(self, job: Job, embedded: bool) -> Placement:
+        shared_out = int(self.nodes[0].get("CPU", 1)) // job.workers if embedded else 1
+        threads = job.train.threads or max(shared_out, 1)
+        gpu = job.device == "cuda" or (job.device == "auto" and self.most_workers(threads, gpu=True) >= job.workers)
+        most = self.most_workers(threads, gpu)
+        if most < job.workers:
+            each = f"{threads} CPU" + " and 1 GPU" * gpu
+            raise InputError(
+                f"The job asks for {job.workers} workers of {each} each, but {'this machine' if embedded else 'the cluster'}"
+                f" has room for {most:g}. Lower --workers or train.threads{', use device: cpu' * gpu}, or add nodes."
+            )
+        return Placement(job.workers, threads, "cuda" if gpu else "cpu")

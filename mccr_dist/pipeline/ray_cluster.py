@@ -1,0 +1,98 @@
+"""Joining a Ray cluster, or starting one inside this process."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mccr_dist.config import Job
+from mccr_dist.errors import InputError, MccrError
+from mccr_dist.pipeline import ray_env
+from mccr_dist.pipeline.engine import machine_memory
+
+# Edges travel through storage, so the object store holds little more than a copy of the model.
+_OBJECT_STORE_SHARE = 0.15
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def connected(job: Job) -> Iterator[bool]:
+    """Connect to Ray for the block; yields whether Ray is embedded. A connection that the caller made is kept."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield False
+        return
+    address = job.address or os.environ.get("RAY_ADDRESS")
+    with ExitStack() as stack:
+        settings = ray_env.ANY_CLUSTER | ({} if address else ray_env.LOOPBACK_ONLY)
+        stack.enter_context(_environment(settings))
+        try:
+            import ray
+        except ModuleNotFoundError as error:
+            raise InputError("Ray is not installed. Install it, or use --engine local.") from error
+        # ray.init takes SIGTERM for itself, and the run needs it to checkpoint.
+        handler = signal.getsignal(signal.SIGTERM)
+        if address:
+            _require_reachable(address)
+            stack.callback(ray.shutdown)
+            _init(address=address)
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-", ignore_cleanup_errors=True)))
+            stack.callback(ray.shutdown)
+            _start_embedded(folder)
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+        yield not address
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    except ConnectionError as error:
+        raise MccrError(f"Ray cannot be reached ({error}). Check --address, or leave it out to embed Ray.") from error
+
+
+def _start_embedded(folder: Path) -> None:
+    """Ray's own processes get a private HOME; workers get the real one back, for their credentials."""
+    home = {"HOME": str(Path.home())}
+    short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
+    with _environment(ray_env.private_home(folder / "home")):
+        _init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=min(int(machine_memory() * _OBJECT_STORE_SHARE), 16 << 30),
+            runtime_env={"env_vars": home},
+            _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
+        )
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself tries a dead address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not port.isdigit() or "://" in address:
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise MccrError(f"No Ray cluster answers at {address} ({error}). Check --address.") from error

@@ -1,0 +1,156 @@
+"""The train stage: the encoder on the workers, then the item-item signal and its weight."""
+
+import time
+from dataclasses import asdict, dataclass, replace
+
+from mccr_dist.config import Job
+from mccr_dist.errors import DamagedFile, InputError, MccrError
+from mccr_dist.graph.shards import GraphStore
+from mccr_dist.model.build import blank_encoder, new_encoder
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.monitoring.events import Notice
+from mccr_dist.params.checkpoints import Checkpoints, select
+from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.evaluate import Variant, tally_variants
+from mccr_dist.pipeline.inference import load_scorer
+from mccr_dist.pipeline.models import (
+    BOTH,
+    PREFIXES,
+    ModelInfo,
+    ModelStore,
+    Which,
+    carried_over,
+    misfit,
+    signal_carried_over,
+    sizes_of,
+)
+from mccr_dist.pipeline.opening import stored_job
+from mccr_dist.ranking.item_item import fit_item_item
+from mccr_dist.store.publishing import published
+from mccr_dist.store.runs import RunFolder
+from mccr_dist.training.feed import micro_batches
+from mccr_dist.training.loop import TrainingTask
+from mccr_dist.training.memory import GIB, require_memory
+from mccr_dist.training.progress import Progress
+
+BLEND_WEIGHTS = (0, 0.03, 0.06, 0.125, 0.25, 0.5, 1, 2, 4)
+# With fewer validation users than this, the choice among the weights would be noise.
+BLEND_USERS = 30
+USUAL_BLEND_WEIGHT = 0.25
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """The weights that training starts from: new ones, or those of `source` before its refit."""
+
+    job: Job
+    graph: GraphStore
+    source: ModelStore | None = None
+
+    def __call__(self) -> tuple[Encoder, Progress]:
+        job = self.job
+        if self.source is None:
+            return new_encoder(job.model, sizes_of(self.graph.info), job.seed), Progress(job.train.max_steps)
+        progress = Progress.warm(job.train, self.source.run.id, self.source.info().training["cold_steps"])
+        return carried_over(self.source, "selected", self.graph, job.model, job.seed), progress
+
+
+def train(context: Context) -> None:
+    started = time.perf_counter()
+    job, graph, engine, models = context.job, context.graph, context.engine, ModelStore(context.run)
+    needed = require_memory(job, graph.info, blank_encoder(job.model, sizes_of(graph.info)), engine.worker_memory())
+    context.emit(Notice(f"{graph.info.shards} shards, {engine.device()}, about {needed / GIB:.1f} GiB per worker"))
+    if job.workers > (per_step := micro_batches(job, graph.info.shards)):
+        context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
+
+    service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
+    task = TrainingTask(job, graph, service, Beginning(job, graph, _warm_source(context)))
+    context.stop.defers = True
+    try:
+        engine.train(task, context.stop.requested)
+    finally:
+        context.stop.defers = False
+    last = service.newest(context.emit)
+    if last is None or not (progress := Progress(**last.notes["progress"])).finished:
+        raise MccrError("The last checkpoint was lost. Run the same command with the same --run-id to resume.")
+
+    files: dict[str, str] = {}
+    for which in BOTH:
+        files |= models.write(which, select(last.arrays, PREFIXES[which]))
+    del last
+    for entry in engine.map(_fit_signal, BOTH if job.item_item.enabled else (), models, job):
+        files |= entry
+    info = ModelInfo(job.model.model_dump(mode="json"), files, progress.step, 0, asdict(progress), 0)
+    if job.item_item.enabled:
+        info = replace(info, item_item_weight=_blend_weight(context, models, info))
+    models.commit(replace(info, seconds=time.perf_counter() - started))
+
+
+def carry_model_over(context: Context, source: RunFolder) -> None:
+    """A refresh's train stage: the published models on the new users and items, untrained."""
+    started = time.perf_counter()
+    job, graph, models, old = context.job, context.graph, ModelStore(context.run), ModelStore(source)
+    if reason := misfit(old, graph, job.model):
+        raise InputError(f"The model of run {source.id} cannot be reused: {reason}. Train a new one with `mccr run`.")
+    if changed := _split_changes(job, source):
+        raise InputError(f"A refresh keeps the published run's {changed}. Leave it unset, or train with `mccr run`.")
+    info, files = old.info(), dict[str, str]()
+    for which in BOTH:
+        weights = carried_over(old, which, graph, job.model, job.seed).state_dict()
+        files |= models.write(which, {name: tensor.numpy() for name, tensor in weights.items()})
+        if job.item_item.enabled and (signal := old.signal(which, info)):
+            moved = signal_carried_over(signal, old.graph, graph, job.item_item.max_items)
+            files |= models.write(f"item-item-{which}", asdict(moved))
+    weight = info.item_item_weight if job.item_item.weight is None else job.item_item.weight
+    training = asdict(Progress(0, info.training["cold_steps"])) | {"refreshed_from": source.id}
+    seconds = time.perf_counter() - started
+    models.commit(
+        ModelInfo(job.model.model_dump(mode="json"), files, 0, weight * job.item_item.enabled, training, seconds)
+    )
+
+
+def _split_changes(job: Job, source: RunFolder) -> str | None:
+    """The setting, if any, by which tonight's validation rows could be among the source's training rows."""
+    before = stored_job(source)
+    if before.seed != job.seed:
+        return "seed"
+    return "split" if (before.split.kind, before.split.share) != (job.split.kind, job.split.share) else None
+
+
+def _warm_source(context: Context) -> ModelStore | None:
+    if not context.job.train.warm_start:
+        return None
+    reason: str | None = "no run is published yet"
+    if (run := published(context.run.output)) is not None:
+        source = ModelStore(run)
+        try:
+            changed = _split_changes(context.job, run)
+            reason = f"the {changed} has changed" if changed else misfit(source, context.graph, context.job.model)
+            source.encoder("selected", source.info())
+        except (DamagedFile, InputError) as error:
+            reason = str(error)
+        if reason is None:
+            context.emit(Notice(f"warm start from run {run.id}"))
+            return source
+    context.warn(f"starting cold, not from the published model: {reason}")
+    return None
+
+
+def _fit_signal(which: Which, models: ModelStore, job: Job) -> dict[str, str]:
+    graph = models.graph
+    likes = (graph.shard(index).liked(which == "final", graph.info.items) for index in range(graph.info.shards))
+    return models.write(f"item-item-{which}", vars(fit_item_item(likes, graph.info.items, job.item_item)))
+
+
+def _blend_weight(context: Context, models: ModelStore, info: ModelInfo) -> float:
+    if context.job.item_item.weight is not None:
+        return context.job.item_item.weight
+    scorer = load_scorer(context.engine, models, "selected", info, context.service)
+    variants: dict[float, Variant] = {weight: {"signal_weight": weight} for weight in BLEND_WEIGHTS}
+    tallies = tally_variants(context, scorer, variants, context.job.train.validation_users)
+    if tallies[0].users < BLEND_USERS:
+        return USUAL_BLEND_WEIGHT
+    # Recall and NDCG at both cutoffs vote together, which is steadier than any one of them.
+    weight = max(tallies, key=lambda weight: tallies[weight].accuracy[:, 2:].prod())
+    context.emit(Notice(f"item-item weight {weight:g}, chosen on validation"))
+    return weight

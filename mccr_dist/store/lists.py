@@ -1,0 +1,48 @@
+"""Reading a run's stored lists, without torch or Ray."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mccr_dist import columns
+from mccr_dist.errors import InputError
+from mccr_dist.store.runs import RunFolder
+
+
+def part_name(shard: int) -> str:
+    return f"part-{shard:05}.parquet"
+
+
+def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa.Table]:
+    """The rows of these users, given as strings, in the named files. Only row groups that hold one are read whole."""
+    found = []
+    for name in names:
+        with (run / f"topn/{name}").open() as stream:
+            file = pq.ParquetFile(stream)
+            for group in range(file.num_row_groups):
+                ids = file.read_row_group(group, [columns.USER])[columns.USER].cast(pa.string())
+                if pc.any(wanted := pc.is_in(ids, users)).as_py():
+                    found.append(file.read_row_group(group).filter(wanted).replace_schema_metadata())
+    return found
+
+
+def for_strangers(fallback: pa.Table, users: pa.Array) -> pa.Table:
+    """The fallback list once for each user, given as strings."""
+    kind = fallback.schema.field(columns.USER).type
+    try:
+        typed = users.cast(kind)
+    except pa.ArrowInvalid:
+        typed = None
+    if typed is None or not typed.cast(pa.string()).equals(users):
+        raise InputError(f"The user ids of this run are of type {kind}, and some of those asked for are not.")
+    rows = np.arange(len(users) * len(fallback))
+    repeated = fallback.take(rows % max(len(fallback), 1))
+    return repeated.set_column(0, columns.USER, typed.take(rows // max(len(fallback), 1)))
+
+
+def unknown_users_error(users: pa.Array, cure: str) -> InputError:
+    some = ", ".join(repr(user) for user in users[:3].to_pylist())
+    return InputError(f"{len(users):,} of the users asked for have no ratings, such as {some}. {cure}")

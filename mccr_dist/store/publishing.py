@@ -1,0 +1,92 @@
+"""`latest.json`: moving it forward, moving it back, and removing the runs that it no longer needs."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from mccr_dist.errors import DamagedFile, HeldBack, InputError
+from mccr_dist.store.formats import FORMAT, checked_manifest, read_manifest
+from mccr_dist.store.lease import ABANDONED_SECONDS, state_of
+from mccr_dist.store.location import Location, to_json
+from mccr_dist.store.runs import RunFolder, all_runs, now
+
+Pointer = dict[str, Any]
+_REMEMBERED = 30
+
+
+def published(output: Location) -> RunFolder | None:
+    pointer = read_manifest(output / "latest.json")
+    return RunFolder(output, pointer["run"]) if pointer else None
+
+
+def require_published(output: Location) -> RunFolder:
+    run = published(output)
+    if run is None:
+        raise InputError(f"{output} has no published run (no latest.json). Check the path, or run `mccr run` first.")
+    return run
+
+
+def publish(run: RunFolder) -> None:
+    """Point at a run, unless one that started later is published."""
+
+    def history(current: Pointer | None, started: str) -> list[str]:
+        if current and current["started"] > started:
+            raise HeldBack(
+                f"Run {run.id} was not published, because {current['run']} started later and is published. "
+                f"To replace it all the same, use `mccr rollback {run.output} --to {run.id}`."
+            )
+        return [current["run"], *current["history"]] if current else []
+
+    _point(run, history)
+
+
+def rollback(output: Location, to: str | None = None) -> RunFolder:
+    """Point at a given run, or at the one that was published before. Repeating it goes further back."""
+    if to is None:
+        require_published(output)
+        earlier = (read_manifest(output / "latest.json") or {})["history"]
+        to = next((name for name in earlier if RunFolder(output, name).lists_manifest()), None)
+        if to is None:
+            raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
+
+    def history(current: Pointer | None, started: str) -> list[str]:
+        names = [current["run"], *current["history"]] if current else []
+        return names[names.index(to) + 1 :] if to in names else names
+
+    run = RunFolder(output, to)
+    _point(run, history)
+    return run
+
+
+def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) -> None:
+    record, lists = run.record(), run.lists_manifest()
+    if record is None or lists is None:
+        raise InputError(f"{run.output} has no run {run.id} with finished lists. See `mccr runs {run.output}`.")
+    for name, size in lists["files"].items():
+        if not (file := run / f"topn/{name}").exists() or file.size() != size:
+            raise DamagedFile(f"{file} is missing or cut short, so run {run.id} cannot be published. Start a new run.")
+    location = run.output / "latest.json"
+
+    def change(content: bytes | None) -> bytes:
+        try:
+            current = checked_manifest(json.loads(content), location) if content else None
+        except ValueError:
+            current = None  # unreadable, so there is nothing to keep
+        earlier = [name for name in history(current, record["started"]) if name != run.id]
+        pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
+        counts = {name: lists[name] for name in ("top_n", "users", "rows")}
+        return to_json(pointer | {"published": now(), **counts, "history": earlier[:_REMEMBERED]})
+
+    location.update(change)
+
+
+def remove_old_runs(output: Location, keep: int) -> list[str]:
+    """Keep the newest runs, the published one, the one before it and those in progress. Returns the ids removed."""
+    removed = []
+    for run in all_runs(output)[:-keep]:
+        pointer = read_manifest(output / "latest.json")
+        needed = [pointer["run"], *pointer["history"][:1]] if pointer else []
+        if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running":
+            run.remove()
+            removed.append(run.id)
+    return removed

@@ -1,0 +1,75 @@
+"""An output folder and the runs in it."""
+
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.store.formats import read_manifest
+from mccr_dist.store.location import Location
+
+# Everything that a run writes. Removal touches nothing else.
+_OWN_FILES = re.compile(
+    r"""(run|status|metrics|evaluation)\.json | job\.yaml | report\.html | fallback\.parquet | candidates\.safetensors
+    | (topn|rejected)/part-[\d-]+\.parquet | topn/_manifest\.json | scratch/[a-z]+-[\d-]+\.parquet
+    | graph/(manifest\.json | items\.parquet | degrees\.safetensors | edges-\d+\.safetensors | users-\d+\.parquet)
+    | model/(manifest\.json | (item-item-)?(selected|final)\.safetensors)
+    | checkpoints/v\d{8}/(manifest\.json | part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors))
+    | (.*/)?\..*\.[0-9a-f]{8}\.partial | \.status\.json\.lock""",
+    re.VERBOSE,
+)
+
+
+def now() -> str:
+    """The time in UTC, spelled so that later sorts after earlier."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    output: Location
+    id: str
+
+    @property
+    def root(self) -> Location:
+        return self.output / "runs" / self.id
+
+    def __truediv__(self, name: str) -> Location:
+        return self.root / name
+
+    def record(self) -> dict[str, Any] | None:
+        """When the run started and the input files that it pinned; None where there is no such run."""
+        return read_manifest(self / "run.json")
+
+    def lists_manifest(self) -> dict[str, Any] | None:
+        return read_manifest(self / "topn/_manifest.json")
+
+    def metrics(self) -> dict[str, Any] | None:
+        return read_manifest(self / "metrics.json")
+
+    def remove(self, below: str = "") -> None:
+        """Delete the files that the run wrote. The manifests go first and the record last, so that a removal that is
+        cut short leaves nothing that looks whole, and is taken up again."""
+        own = [name for name in self.root.files() if name.startswith(below) and _OWN_FILES.fullmatch(name)]
+        for name in sorted(own, key=lambda name: (name == "run.json", not name.endswith("manifest.json"))):
+            (self / name).remove()
+        (self / below).remove_empty_folders()
+
+
+def all_runs(output: Location) -> list[RunFolder]:
+    """The runs in an output folder, oldest first. Whatever else lies there is passed over."""
+    started = {}
+    for name in (output / "runs").children():
+        try:
+            record = RunFolder(output, name).record()
+        except (DamagedFile, InputError):
+            continue
+        if record and "started" in record:
+            started[name] = record["started"]
+    return [RunFolder(output, name) for name in sorted(started, key=started.__getitem__)]

@@ -1,0 +1,116 @@
+"""Micro-batches. Each follows from the seed, the step and its slot in the step, and from nothing else."""
+
+import numpy as np
+import torch
+
+from mccr_dist.config import Job
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.graph.sampling import Frontier, Sampler
+from mccr_dist.graph.views import in_view
+from mccr_dist.model.adjustment import backdoor_factors
+from mccr_dist.model.encoder import SIDES, Side
+from mccr_dist.model.losses import Comparisons, MicroBatch, SharedNegatives
+from mccr_dist.model.sparse import Pairs
+from mccr_dist.training.negatives import Rows, bpr_rows, cpr_rows, shared_negatives
+
+LEAST_PROPENSITY = 0.1
+
+
+class BatchMaker:
+    """Makes one shard's micro-batches."""
+
+    def __init__(self, edges: ShardEdges, job: Job, criteria: int, micro_batches: int) -> None:
+        self.edges = edges
+        self._job, self._loss = job, job.loss
+        self._sampler = Sampler(edges, job.train)
+        self._views = 1 + (criteria if job.loss.criteria_weight else 0)
+        self._factors = backdoor_factors(edges.shard.distribution, job.model)
+        self._size = job.train.batch_size and max(job.train.batch_size // micro_batches, 1)
+        counts = edges.degrees["item"][:, -1]
+        self._pool = np.flatnonzero(counts).astype(np.int32)
+        cumulative = np.cumsum(np.sqrt(counts, dtype=np.float64))
+        self._cumulative = cumulative / max(cumulative[-1], 1)
+        self._popularity = (np.maximum(counts, 1) / max(counts.max(), 1)).astype(np.float32)
+        self._user_weights = np.maximum(edges.degrees["user"][:, -1], 1).astype(np.float32) ** -job.loss.user_power
+
+    def make(self, step: int, slot: int) -> MicroBatch:
+        rng = np.random.default_rng([self._job.seed, step, slot])
+        edges = self.edges
+        held = self._draw_targets(rng)
+        drawn = np.flatnonzero(held)
+        few = drawn
+        if self._loss.criteria_targets and len(drawn) > self._loss.criteria_targets:
+            few = np.sort(rng.choice(drawn, self._loss.criteria_targets, replace=False))
+        targets = [among[in_view(edges.masks[among], view)] for view, among in self._by_view(drawn, few)]
+
+        seeds = {side: Frontier(edges.counts[side]) for side in SIDES}
+        uses_softmax = self._loss.kind == "softmax" and len(targets[0]) > 0
+        if uses_softmax:
+            negatives, correction = shared_negatives(self._cumulative, self._loss.negatives, rng)
+            seeds["item"].add(negatives)
+        rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
+        seeds["user"].add(edges.ends["user"][drawn])
+        seeds["item"].add(
+            np.concatenate([edges.ends["item"][drawn], *(part.unobserved.ravel() for view in rows for part in view)])
+        )
+
+        users, items = seeds["user"].nodes, seeds["item"].nodes
+        contrasted = few if self._loss.contrastive_weight else few[:0]
+        user_nodes, item_nodes = (seeds[side].positions[np.unique(edges.ends[side][contrasted])] for side in SIDES)
+        pda = self._loss.popularity == "pda"
+        return MicroBatch(
+            softmax=self._softmax(targets[0], correction, seeds) if uses_softmax else None,
+            comparisons=[[_comparisons(part, seeds) for part in view] for view in rows],
+            factors=torch.from_numpy(self._factors[users]),
+            popularity=torch.from_numpy(self._popularity[items] ** self._loss.pda_power) if pda else None,
+            contrasted=(torch.from_numpy(user_nodes).long(), torch.from_numpy(item_nodes).long()),
+            examples=len(drawn),
+            # Last, because sampling grows the seeds.
+            blocks=self._sampler.sample(seeds, held if self._job.train.hold_out else None, rng),
+        )
+
+    def _by_view(self, drawn: np.ndarray, few: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        return [(view, few if view else drawn) for view in range(self._views)]
+
+    def _draw_targets(self, rng: np.random.Generator) -> np.ndarray:
+        count = len(self.edges)
+        if not self._size:
+            return rng.random(count, np.float32) < self._job.train.target_share
+        most = (count + 1) // 2 if self._job.train.hold_out else count  # some edges must be left to carry messages
+        held = np.zeros(count, bool)
+        held[rng.choice(count, min(self._size, most), replace=False)] = True
+        return held
+
+    def _weights(self, targets: np.ndarray) -> np.ndarray:
+        weights = self._user_weights[self.edges.ends["user"][targets]]
+        if self._loss.popularity == "ipw":
+            weights /= np.maximum(np.sqrt(self._popularity[self.edges.ends["item"][targets]]), LEAST_PROPENSITY)
+        return weights
+
+    def _rows(self, targets: np.ndarray, view: int, rng: np.random.Generator) -> list[Rows]:
+        weights = self._weights(targets)
+        if self._loss.kind != "cpr":
+            return [bpr_rows(self.edges, targets, weights, view, self._pool, rng)]
+        count = (len(targets) + 1) // 2
+        twos = round(count * self._loss.cpr_pair_share)
+        return [
+            cpr_rows(self.edges, targets, weights, size, wanted, self._loss.cpr_beta, rng)
+            for size, wanted in ((2, twos), (3, count - twos))
+        ]
+
+    def _softmax(self, targets: np.ndarray, correction: np.ndarray, seeds: dict[Side, Frontier]) -> SharedNegatives:
+        users, items = (seeds[side].positions[self.edges.ends[side]] for side in SIDES)
+        rated = np.flatnonzero((users >= 0) & (items >= 0) & (items < len(correction)))
+        return SharedNegatives(
+            Pairs.of(users[targets], items[targets], len(seeds["user"]), len(seeds["item"])),
+            torch.from_numpy(self._weights(targets)),
+            torch.from_numpy(correction),
+            torch.from_numpy(np.stack([users[rated], items[rated]])).long(),
+        )
+
+
+def _comparisons(rows: Rows, seeds: dict[Side, Frontier]) -> Comparisons:
+    users = np.tile(seeds["user"].positions[rows.users.ravel()], 2)
+    items = seeds["item"].positions[np.concatenate([rows.liked.ravel(), rows.unobserved.ravel()])]
+    pairs = Pairs.of(users, items, len(seeds["user"]), len(seeds["item"]))
+    return Comparisons(pairs, rows.users.shape[1], rows.keep, torch.from_numpy(rows.weights))

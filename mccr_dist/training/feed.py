@@ -1,0 +1,63 @@
+"""One rank's share of the graph and of each step."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from mccr_dist.config import Job
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.graph.shards import GraphStore
+from mccr_dist.model.device import to_device
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.model.losses import MicroBatch
+from mccr_dist.training.batches import BatchMaker
+from mccr_dist.training.ranks import Ranks
+
+
+def micro_batches(job: Job, shards: int) -> int:
+    return job.train.micro_batches or min(shards, 4)
+
+
+class Feed:
+    """Loads a shard when it is first needed. With `ahead`, a thread samples the next step while this one computes."""
+
+    def __init__(
+        self, job: Job, graph: GraphStore, encoder: Encoder, ranks: Ranks, with_validation: bool, ahead: bool
+    ) -> None:
+        self.per_step = micro_batches(job, graph.info.shards)
+        self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
+        self._with_validation = with_validation
+        self._makers: dict[int, BatchMaker] = {}
+        self._pool = ThreadPoolExecutor(1, "sampler") if ahead else None
+        self._coming: dict[int, Future[tuple[list[MicroBatch], float]]] = {}
+
+    def own_shards(self) -> list[ShardEdges]:
+        """The shards that this rank answers for in validation. Over the ranks, each shard comes once."""
+        indices = range(self._graph.info.shards)
+        size, rank = self._ranks.size, self._ranks.rank
+        return [self._maker(index).edges for index in indices if index % self.per_step % size == rank]
+
+    def batches(self, step: int) -> tuple[list[MicroBatch], float]:
+        """This rank's micro-batches of a step, and the seconds that sampling them took."""
+        if self._pool is None:
+            return self._sample(step)
+        ready = self._coming.get(step) or self._pool.submit(self._sample, step)
+        self._coming = {step + 1: self._pool.submit(self._sample, step + 1)}
+        return ready.result()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _sample(self, step: int) -> tuple[list[MicroBatch], float]:
+        started = time.perf_counter()
+        batches = [
+            self._maker((step * self.per_step + slot) % self._graph.info.shards).make(step, slot)
+            for slot in range(self._ranks.rank, self.per_step, self._ranks.size)
+        ]
+        return to_device(batches, self._ranks.device), time.perf_counter() - started
+
+    def _maker(self, index: int) -> BatchMaker:
+        if index not in self._makers:
+            edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
+            self._makers[index] = BatchMaker(edges, self._job, self._encoder.scored_criteria, self.per_step)
+        return self._makers[index]

@@ -1,0 +1,125 @@
+"""The weights, their running average and the optimiser: what a step changes and a checkpoint holds."""
+
+import copy
+import zlib
+from collections import defaultdict
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from mccr_dist.config import Job
+from mccr_dist.config.model import LossSettings
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.model.losses import MicroBatch, loss_terms
+from mccr_dist.store.formats import Arrays
+from mccr_dist.training.ranks import Ranks
+
+TERMS = ("overall", "criteria", "contrastive")
+
+
+class _Objective(nn.Module):
+    """The loss terms as a module's output, for DDP. Without a batch they are zero, so an idle rank keeps step."""
+
+    def __init__(self, encoder: Encoder, settings: LossSettings) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self._settings = settings
+
+    def forward(self, batch: MicroBatch | None) -> Tensor:
+        if batch is None:
+            return next(self.parameters())[:0].sum().expand(len(TERMS))
+        terms = loss_terms(self.encoder, batch, self._settings)
+        zero = terms["overall"].new_zeros(())
+        return torch.stack([terms.get(name, zero).float() for name in TERMS])
+
+
+class Learner:
+    """`model` is trained, `average` follows it, and `best` is the average as it was at the best validation."""
+
+    def __init__(self, encoder: Encoder, job: Job, ranks: Ranks) -> None:
+        self.model = encoder.to(ranks.device)
+        self.average = copy.deepcopy(self.model).requires_grad_(False)
+        self.best = copy.deepcopy(self.average)
+        self._job, self._ranks = job, ranks
+        groups = [
+            {"params": [parameter], "weight_decay": 2 * _penalty(name, parameter, job.loss)}
+            for name, parameter in self.model.named_parameters()
+        ]
+        self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=(0.9, 0.99), fused=True)
+        self._objective: nn.Module = _Objective(self.model, job.loss)
+        if ranks.size > 1:
+            self._objective = DistributedDataParallel(
+                self._objective, find_unused_parameters=True, gradient_as_bucket_view=True
+            )
+        capable = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self._mixed = job.train.precision == "bfloat16" or (job.train.precision == "auto" and capable)
+
+    def step(self, batches: list[MicroBatch], per_step: int, averaged: int) -> Tensor:
+        """Learn from this rank's part of a step; returns its part of the step's loss terms, still on the device.
+
+        `averaged` is how many steps the average already holds.
+        """
+        total = torch.zeros(len(TERMS), device=self._ranks.device)
+        work: list[MicroBatch | None] = [*batches] or [None]
+        for index, batch in enumerate(work):
+            shared = self._objective if isinstance(self._objective, DistributedDataParallel) else None
+            with shared.no_sync() if shared and index < len(work) - 1 else nullcontext():
+                with torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=self._mixed):
+                    terms = self._objective(batch)
+                (terms.sum() * (self._ranks.size / per_step)).backward()  # DDP divides by the number of ranks
+            total += terms.detach() / per_step
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        with torch.no_grad():
+            rate = max(1 - self._job.train.averaging, 1 / (averaged + 1))
+            for mean, current in zip(self.average.parameters(), self.model.parameters(), strict=True):
+                mean.lerp_(current, rate)
+        return total
+
+    def keep_as_best(self) -> None:
+        self.best.load_state_dict(self.average.state_dict())
+
+    def return_to_best(self) -> None:
+        self.model.load_state_dict(self.best.state_dict())
+        self.average.load_state_dict(self.best.state_dict())
+
+    def checksum(self) -> int:
+        """A CRC of the trained weights, to compare replicas by."""
+        checksum = 0
+        for parameter in self.model.parameters():
+            checksum = zlib.crc32(parameter.detach().cpu().numpy().data, checksum)
+        return checksum
+
+    def state(self) -> Arrays:
+        """Everything, by `model/`, `average/`, `best/` or `adam/KIND/` and the parameter's name. Not a copy."""
+        tensors = {
+            f"{role}/{name}": tensor
+            for role, encoder in self._encoders().items()
+            for name, tensor in encoder.state_dict().items()
+        }
+        for name, parameter in self.model.named_parameters():
+            for kind, tensor in self.optimiser.state.get(parameter, {}).items():
+                tensors[f"adam/{kind}/{name}"] = torch.atleast_1d(tensor)
+        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+
+    def restore(self, state: Arrays) -> None:
+        for role, encoder in self._encoders().items():
+            encoder.load_state_dict({name: torch.tensor(state[f"{role}/{name}"]) for name in encoder.state_dict()})
+        positions = {name: index for index, (name, _) in enumerate(self.model.named_parameters())}
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, array in state.items():
+            if key.startswith("adam/"):
+                _, kind, name = key.split("/")
+                moments[positions[name]][kind] = torch.tensor(array[0] if kind == "step" else array)
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+
+    def _encoders(self) -> dict[str, Encoder]:
+        return {"model": self.model, "average": self.average, "best": self.best}
+
+
+def _penalty(name: str, parameter: Tensor, settings: LossSettings) -> float:
+    """The weight of this parameter's sum of squares in the loss."""
+    is_embedding = name.startswith("tables.") and not name.endswith("_bias")
+    return settings.l2 + (settings.row_l2 / len(parameter) if is_embedding else 0)

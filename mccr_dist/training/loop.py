@@ -1,0 +1,155 @@
+"""The training loop of one rank: restore, step, validate, save."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+
+from mccr_dist.config import Job
+from mccr_dist.errors import Stopped, TrainingError
+from mccr_dist.graph.shards import GraphStore
+from mccr_dist.model.device import torch_threads
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
+from mccr_dist.params.service import ParameterService
+from mccr_dist.training.feed import Feed
+from mccr_dist.training.learner import TERMS, Learner
+from mccr_dist.training.memory import reuse_freed_memory
+from mccr_dist.training.progress import Progress
+from mccr_dist.training.ranks import Ranks
+from mccr_dist.training.validation import validate
+
+# Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
+GPU_STEPS_BETWEEN_REPORTS = 10
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """`begin` gives the encoder and progress to start from where there is no checkpoint."""
+
+    job: Job
+    graph: GraphStore
+    service: ParameterService
+    begin: Callable[[], tuple[Encoder, Progress]]
+
+
+class Trainer:
+    def __init__(self, task: TrainingTask, ranks: Ranks, emit: Emit, stop_requested: Callable[[], bool]) -> None:
+        self._task, self._settings, self._ranks = task, task.job.train, ranks
+        self._emit, self._stop_requested = emit, stop_requested
+        self._announce: Emit = emit if ranks.rank == 0 else lambda event: None
+        encoder, self.progress = task.begin()
+        self.learner = Learner(encoder, task.job, ranks)
+        self._pusher = task.service.pusher(ranks.rank, ranks.size, emit)
+        self._losses: dict[str, float] = {}
+        self._clock = time.perf_counter()
+
+    def run(self) -> None:
+        reuse_freed_memory()
+        self._restore()
+        threads = torch.get_num_threads()
+        with torch_threads(max(threads - 1, 1)):  # of several threads, one samples
+            while not self.progress.finished:
+                self._run_phase(ahead=threads > 1 or self._ranks.device.type == "cuda")
+        self._pusher.wait()
+
+    def _run_phase(self, ahead: bool) -> None:
+        """Select, or refit. Every decision rests on figures that all ranks share, so all take the same steps."""
+        progress, ranks = self.progress, self._ranks
+        on_gpu, refitting = ranks.device.type == "cuda", progress.refitting
+        feed = Feed(self._task.job, self._task.graph, self.learner.model, ranks, refitting, ahead)
+        try:
+            if progress.warm_from and not progress.curve:
+                self._validate(feed)
+            while progress.refitting == refitting and not progress.finished:
+                started = time.perf_counter()
+                batches, sampling = feed.batches(progress.step)
+                terms = self.learner.step(batches, feed.per_step, self._steps_averaged())
+                progress.step += 1
+                due, stopping = progress.sync_is_due(self._settings), False
+                if due or not on_gpu or progress.step % GPU_STEPS_BETWEEN_REPORTS == 0:
+                    stopping = self._confer(terms)
+                    examples, seconds = sum(batch.examples for batch in batches), time.perf_counter() - started
+                    self._emit(
+                        StepDone(
+                            ranks.rank, progress.step, progress.phase_end, self._losses, examples, seconds, sampling
+                        )
+                    )
+                if due and not refitting:
+                    self._validate(feed)
+                if due or stopping:
+                    self._save()
+                if stopping:
+                    self._pusher.wait()
+                    raise Stopped(f"Stopped at step {progress.step}, which is checkpointed.")
+        finally:
+            feed.close()
+
+    def _steps_averaged(self) -> int:
+        """A refit or a warm start begins from an average that is worth keeping."""
+        return 10**9 if self.progress.refitting or self.progress.warm_from else self.progress.step
+
+    def _confer(self, terms: torch.Tensor) -> bool:
+        """Add up the ranks' losses, and say whether any was asked to stop."""
+        *losses, stop = self._ranks.total(torch.cat([terms, terms.new_tensor([self._stop_requested()])])).tolist()
+        self._require_finite(sum(losses), "loss")
+        self._losses = {name: loss for name, loss in zip(TERMS, losses, strict=True) if loss or name == TERMS[0]}
+        return stop > 0
+
+    def _require_finite(self, value: float, what: str) -> None:
+        if not math.isfinite(value):
+            raise TrainingError(
+                f"The {what} is not finite at step {self.progress.step}, so training stopped and nothing is "
+                "published. Lower train.learning_rate."
+            )
+
+    def _validate(self, feed: Feed) -> None:
+        progress = self.progress
+        figures = validate(self.learner.average, feed.own_shards(), self._settings.validation_users, self._ranks)
+        point: dict[str, Any] = {"step": progress.step, "seconds": self._tick(), "losses": self._losses}
+        if figures is not None:
+            self._require_finite(sum(figures), "model's score")
+            point |= {"recall@20": figures[0], "ndcg@20": figures[1]}
+            self._announce(Validated(progress.step, ndcg=figures[1], recall=figures[0]))
+        progress.curve.append(point)
+        if progress.record(point.get("ndcg@20"), self._settings):
+            self.learner.keep_as_best()
+        if progress.step >= progress.phase_end:
+            progress.start_refit(self._settings)
+            self.learner.return_to_best()
+            steps = progress.phase_end - progress.step
+            self._announce(Notice(f"the model of step {progress.best_step} is best; refitting for {steps} steps"))
+
+    def _save(self) -> None:
+        before = self._tick()
+        checksums = self._ranks.each(self.learner.checksum())
+        if len(set(checksums)) > 1:
+            raise TrainingError(
+                f"The workers' weights differ at step {self.progress.step} (checksums {checksums}). "
+                "Check that all nodes run the same image on the same kind of hardware."
+            )
+        notes = {"progress": asdict(self.progress), "checksum": checksums[0]}
+        self._pusher.push(self.progress.step, self.learner.state(), notes, keep=self.progress.best_step)
+        self.progress.checkpoint_seconds += self._tick() - before
+
+    def _restore(self) -> None:
+        """Every rank takes the version that rank 0 finds."""
+        service = self._task.service
+        found = service.newest(self._emit) if self._ranks.rank == 0 else None
+        version = self._ranks.each(found.number if found else 0)[0]
+        if version:
+            found = found or service.pull(version)
+            self.learner.restore(found.arrays)
+            self.progress = Progress(**found.notes["progress"])
+            self._announce(Notice(f"resuming from the checkpoint of step {version}, from {found.source}"))
+        self._clock = time.perf_counter()
+
+    def _tick(self) -> float:
+        """The seconds of training so far, over all attempts."""
+        now = time.perf_counter()
+        self.progress.seconds += now - self._clock
+        self._clock = now
+        return self.progress.seconds

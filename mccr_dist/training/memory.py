@@ -1,0 +1,61 @@
+"""A worker's memory, estimated before training so that a job that cannot fit is refused and not killed."""
+
+import ctypes
+import math
+import sys
+
+from mccr_dist.config import Job
+from mccr_dist.errors import InputError
+from mccr_dist.graph.shards import GraphInfo
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.training.feed import micro_batches
+
+GIB = 1 << 30
+PROCESS = 0.5 * GIB
+BYTES_PER_EDGE = 90
+
+
+def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
+    """Bytes per worker, by the cure that lowers each part most. `encoder` may be blank."""
+    weights = 4 * sum(parameter.numel() for parameter in encoder.parameters())
+    busy = min(job.workers, micro_batches(job, graph.shards))
+    edges, users = max(graph.shard_ratings), max(graph.shard_users)
+    routes, layers = encoder.wiring.routes, encoder.wiring.layers
+    nodes = {"user": users, "item": min(graph.items, edges + job.loss.negatives)}
+    vectors = sum(nodes[side] * (routes[side].views + 2) for sides in layers for side in sides) + sum(nodes.values())
+    contrasted = min(job.loss.criteria_targets or math.inf, job.train.batch_size or math.inf, max(nodes.values()))
+    squares = 2 * contrasted**2 * len(graph.criteria) if job.loss.contrastive_weight else 0
+    logits = users * min(job.loss.negatives, graph.items) if job.loss.kind == "softmax" else 0
+    return {
+        # Weights, gradient, two moments, average and best; then this rank's slice of the kept versions.
+        "lower model.dim": PROCESS + weights * (7 + 5 * (job.checkpoints.keep + 3) / job.workers),
+        "raise --workers": sum(graph.shard_ratings) / min(busy, graph.shards) * BYTES_PER_EDGE,
+        "raise graph.shards": 4 * 5 * vectors * job.model.dim + edges * len(layers) * 100,
+        "lower loss.negatives or loss.criteria_targets": 4 * 4 * (logits + squares),
+    }
+
+
+def require_memory(job: Job, graph: GraphInfo, encoder: Encoder, available: float) -> float:
+    """The estimate in bytes, or InputError where it or the item-item matrix cannot fit."""
+    available = job.train.memory_gb * GIB if job.train.memory_gb else available
+    parts = estimate(job, graph, encoder)
+    matrix = 4 * min(job.item_item.max_items, graph.items) ** 2 if job.item_item.enabled else 0
+    for needed, cure in (
+        (sum(parts.values()), max(parts, key=parts.__getitem__)),
+        (matrix, "lower item_item.max_items"),
+    ):
+        if needed > available:
+            raise InputError(
+                f"Training needs about {needed / GIB:.1f} GiB per worker, and {available / GIB:.1f} GiB is there. "
+                f"To make it fit, {cure}; or set train.memory_gb to what a worker really has."
+            )
+    return sum(parts.values())
+
+
+def reuse_freed_memory() -> None:
+    """Have glibc keep large freed blocks. Each step frees and asks for the same ones, and fresh pages are slow."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, GIB // 2)
+        mallopt(mmap_threshold, GIB // 4)

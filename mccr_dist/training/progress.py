@@ -1,0 +1,62 @@
+"""Where training stands, and when it stops. This is all that a checkpoint needs beside the tensors."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from mccr_dist.config.training import TrainSettings
+
+
+@dataclass
+class Progress:
+    """Training selects a model on the validation rows, and then refits it with them.
+
+    `phase_start` and `phase_end` bound the steps of the current phase. `cold_steps` is the length of the selection
+    in the last cold start: 0 while that is this run, and under way.
+    """
+
+    phase_end: int
+    cold_steps: int = 0
+    warm_from: str | None = None
+    step: int = 0
+    phase_start: int = 0
+    refitting: bool = False
+    best_step: int = 0
+    best_ndcg: float = -1
+    gain_ndcg: float = -1
+    stale: int = 0
+    seconds: float = 0
+    checkpoint_seconds: float = 0
+    curve: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def warm(cls, settings: TrainSettings, run: str, cold_steps: int) -> "Progress":
+        steps = min(math.ceil(settings.warm_share * cold_steps), settings.max_steps)
+        return cls(max(steps, 1), cold_steps, run)
+
+    @property
+    def finished(self) -> bool:
+        return self.refitting and self.step >= self.phase_end
+
+    def sync_is_due(self, settings: TrainSettings) -> bool:
+        return self.step % settings.validate_every == 0 or self.step >= self.phase_end
+
+    def record(self, ndcg: float | None, settings: TrainSettings) -> bool:
+        """Take in a validation, and say whether it is the best. With no validation users, the latest is."""
+        improved = ndcg is None or ndcg > self.best_ndcg
+        if improved:
+            self.best_step, self.best_ndcg = self.step, ndcg or 0
+        if ndcg is not None and ndcg > self.gain_ndcg * (1 + settings.min_gain):
+            self.gain_ndcg, self.stale = ndcg, 0
+        else:
+            self.stale += 1
+        if self.stale >= settings.patience and self.step >= settings.min_steps:
+            self.phase_end = self.step
+        return improved
+
+    def start_refit(self, settings: TrainSettings) -> None:
+        steps = self.step if self.warm_from else self.best_step
+        share = min(2 * settings.refit_share, 1) if self.warm_from else settings.refit_share
+        self.cold_steps = self.cold_steps or self.step
+        self.refitting, self.phase_start = True, self.step
+        self.phase_end = self.step + math.ceil(share * steps)

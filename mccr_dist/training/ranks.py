@@ -1,0 +1,30 @@
+"""The process group, or the lack of one."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_process_group(cls, device: torch.device) -> "Ranks":
+        return cls(device, distributed.get_rank(), distributed.get_world_size())
+
+    def total(self, values: Tensor) -> Tensor:
+        """The sum over all ranks. Every rank must call this, in the same order."""
+        values = values.to(self.device)
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def each(self, value: int) -> list[int]:
+        """Every rank's value."""
+        values = torch.zeros(self.size, dtype=torch.int64)
+        values[self.rank] = value
+        return self.total(values).tolist()
