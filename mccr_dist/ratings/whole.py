@@ -118,7 +118,7 @@ def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> 
             found.append(f"No row has a rating of {view}. Leave it out of input.criteria.")
         elif scale.source == "data" and (gap := _wide_gap(sorted(v for v in values if scale.low <= v <= scale.high))):
             found.append(
-                f"{view} has no values between {gap[0]:g} and {gap[1]:g}, and its scale is taken to be {scale.low:g} to "
+                f"{view} has no values between {gap[0]:g} and {gap[1]:g}, and its scale is read as {scale.low:g} to "
                 f"{scale.high:g}. If that is wrong, set input.scales, or list a code for no rating in input.not_rated."
             )
         if scale.source != "job" and 0 in scale.markers and values.get(0):
