@@ -48,6 +48,8 @@ class ModelSettings(Section):
     """How the criterion views are weighted."""
     gates: bool = True
     """Scale each criterion view by a learned vector."""
+    user_length: float | None = Field(default=2, gt=0)
+    """Scale every user's final vector to this length; null leaves it."""
     normalisation: Literal["symmetric", "mean"] = "symmetric"
     """Divide a message by the root of both ends' degrees, or take the mean over the neighbours."""
     popularity_power: float = Field(default=0.25, ge=0, le=1)

@@ -19,6 +19,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "rating_weights": 0,
             "transform": True,
             "gates": False,
+            "user_length": None,
             "normalisation": "mean",
         },
         "loss": {

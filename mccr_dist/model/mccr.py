@@ -75,7 +75,11 @@ class Mccr(Encoder):
     def combine(self, side: Side, states: list[State]) -> Embeddings:
         overall = mean([state.whole for state in states if state.whole is not None])
         criteria = range(1, min(self.wiring.routes[side].views, 1 + self.scored_criteria))
-        return Embeddings(overall, [mean([state.views[view] for state in states if state.views]) for view in criteria])
+        views = [mean([state.views[view] for state in states if state.views]) for view in criteria]
+        if side == "item" or self.settings.user_length is None:
+            return Embeddings(overall, views)
+        scale = self.settings.user_length * (overall.square().sum(1, keepdim=True) + 1e-6).rsqrt()
+        return Embeddings(overall * scale, [view * scale for view in views])
 
     def _activate(self, vectors: Tensor) -> Tensor:
         return vectors.relu() if self.settings.transform else vectors

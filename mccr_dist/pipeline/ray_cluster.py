@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -19,6 +20,8 @@ from mccr_dist.pipeline.engine import machine_memory
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
 _OBJECT_STORE_SHARE = 0.15
+# Embedded Ray's token. It is one per process, because Ray reads it only once.
+_TOKEN = secrets.token_hex(32)
 
 
 @contextmanager
@@ -44,6 +47,8 @@ def connected(job: Job) -> Iterator[bool]:
     address = job.address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
         settings = ray_env.ANY_CLUSTER | ({} if address else ray_env.LOOPBACK_ONLY)
+        if not address and not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+            settings["RAY_AUTH_TOKEN"] = _TOKEN
         stack.enter_context(_environment(settings))
         try:
             import ray

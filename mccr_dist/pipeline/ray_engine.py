@@ -4,6 +4,7 @@ import logging
 import math
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -135,6 +136,8 @@ def _run_items(batch: dict[str, Any], references: list[Any]) -> Any:
 
 @contextmanager
 def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
+    # `max_retries` has no named parameter yet, and without it Ray Data retries a dying task for ever.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_options.preserve_order = True
