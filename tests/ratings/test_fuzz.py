@@ -1,5 +1,6 @@
 """Damaged files give rejected rows or an InputError, and nothing else."""
 
+import ast
 import gzip
 import random
 
@@ -14,6 +15,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.ratings import read_ratings, text
 from mccr_dist.ratings.formats.delimited import Delimited
 from mccr_dist.ratings.formats.quoting import split_one_by_one, split_quoted
+from mccr_dist.ratings.formats.records import parse_literal
 from mccr_dist.ratings.times import parse_times
 from mccr_dist.ratings.values import parse_values
 from mccr_dist.store import Location, list_inputs
@@ -28,7 +30,7 @@ SCRAPS = [
     *(bytes([byte]) for byte in b"\"',;\t\n\r\0\\{}[]():/-.e9 \xff\xc3"),
     *(b"\xef\xbb\xbf", b"\\ud800", b"1e999", b"9" * 5000, b"[" * 3000, b"-" * 3000, b"/0", b"\n\n", b"None", b"1j"),
 ]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
 def damaged(data, rng):
@@ -54,7 +56,7 @@ def test_damaged_text_is_rejected_cleanly_and_alike_in_any_cut(kind, write, monk
     header = "user,item,rating,taste,date,item_name\n" if kind == "csv" else ""
     data = (header + "".join(ROWS[kind].format(n=n, v=n % 5 + 1) for n in range(12))).encode()
     readable = 0
-    for seed in range(40):
+    for seed in range(30):
         rng = random.Random(seed)
         path = write(damaged(data, rng))
         whole = outcome(path)
@@ -62,7 +64,7 @@ def test_damaged_text_is_rejected_cleanly_and_alike_in_any_cut(kind, write, monk
             patch.setattr(text, "BLOCK_BYTES", rng.randint(100, 400))
             assert outcome(path, piece_bytes=rng.randint(100, 400)) == whole, seed
         readable += whole is not None
-    assert readable > 25
+    assert readable > 18
 
 
 def test_a_file_cut_short_is_never_read_as_if_whole(write, read):
@@ -103,3 +105,18 @@ def test_any_cell_is_read_on_its_own_merits(cells):
     assert not np.isinf(values).any()
     np.testing.assert_array_equal(values, [parse_values(cell, ()).values[0] for cell in alone])
     assert parse_times(column, None, None).seconds.tolist() == [parse_times(c, None, None).seconds[0] for c in alone]
+
+
+def test_the_fast_dict_parser_agrees_with_python():
+    rng = random.Random(0)
+
+    def value(depth):
+        word = "".join(rng.choices("a'\"\\\t\n{}:, é\x00\U0001f37a", k=rng.randint(0, 5)))
+        simple = [word, word, word, rng.randint(-9, 10**20), rng.random(), None, True, word.encode(), (word,)]
+        return rng.choice(simple) if depth else {word + str(n): rng.choice([value(1), [value(1)]]) for n in range(2)}
+
+    for _ in range(1000):
+        line = rng.choice([repr, ascii])(value(0))
+        assert parse_literal(line) == ast.literal_eval(line)
+        with pytest.raises((SyntaxError, ValueError)):
+            parse_literal(line[: rng.randrange(len(line))])

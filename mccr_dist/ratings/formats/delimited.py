@@ -71,8 +71,8 @@ class Delimited(TextSource):
     def _swallowed_rows(self, block: Block) -> frozenset[str]:
         """Two stray quotes can make one valid cell of the rows between them."""
         marks, mark = len(self.names) - 1, self.delimiter.encode()
-        longer = np.flatnonzero(np.diff(block.lines, append=block.next_line) > 1) if marks > 1 else []
-        for at in map(int, longer):
+        several_lines = np.diff(block.lines, append=block.next_line) > 1
+        for at in np.flatnonzero(several_lines & (marks > 1)).tolist():
             record = block.record(at)
             if record.count(mark) >= 2 * marks and all(line.count(mark) == marks for line in record.splitlines()):
                 return frozenset(

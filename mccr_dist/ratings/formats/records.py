@@ -20,6 +20,7 @@ from mccr_dist.ratings.text import Block, Span
 
 _TOO_DEEP = f"nested deeper than the limit of {limits.NESTING}"
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_PYTHON_STRING = re.compile(r"""('(?:[^'\\]++|\\.?)*+(?:'|$)|"(?:[^"\\]++|\\.?)*+(?:"|$))""")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -140,6 +141,21 @@ class JsonLines(Records):
             raise BrokenRecord("not valid JSON") from None
 
 
+def parse_literal(text: str) -> Any:
+    """`ast.literal_eval`, but several times as fast for what is JSON once its strings are respelled."""
+    parts = _PYTHON_STRING.split(text)
+    parts[1::2] = [
+        json.dumps(ast.literal_eval(part), ensure_ascii=False)
+        if "\\" in part or '"' in part[1:-1]
+        else f'"{part[1:-1]}"'
+        for part in parts[1::2]
+    ]
+    try:
+        return json.loads("".join(parts))
+    except ValueError:
+        return ast.literal_eval(text)
+
+
 @dataclass(frozen=True)
 class PythonDicts(Records):
     """One `repr` of a dict a line. It is parsed as a literal and never run."""
@@ -148,10 +164,8 @@ class PythonDicts(Records):
 
     def fields(self, record: str) -> dict[str, Any]:
         try:
-            if "\\" not in record:
-                return _flatten(ast.literal_eval(record))
-            with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-                return _flatten(ast.literal_eval(record))
+            with warnings.catch_warnings(action="ignore"):  # of unknown escapes and odd numbers
+                return _flatten(parse_literal(record))
         except (RecursionError, MemoryError):
             raise BrokenRecord(_TOO_DEEP) from None
         except (SyntaxError, ValueError, TypeError, OverflowError) as error:
