@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mccr_dist.cli import options
 from mccr_dist.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,16 +17,14 @@ _EXISTING = "A job that was already submitted"
 
 
 def submit(
-    job_file: Annotated[str | None, typer.Argument(metavar="[JOB.yaml]", help="The job file to ship.")] = None,
+    job_file: options.JobFile = None,
     address: Annotated[
         str | None,
         typer.Option(metavar="URL", envvar="RAY_API_SERVER_ADDRESS", help="The head's dashboard: http://HEAD:8265."),
     ] = None,
-    run_id: Annotated[str | None, typer.Option(metavar="ID", help="Name the run, or resume it.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Publish even where a check fails.")] = False,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a setting of the job file.")
-    ] = None,
+    run_id: options.RunId = None,
+    force: options.Force = False,
+    settings: options.Set = None,
     wait: Annotated[bool, typer.Option(help="Stream the log, and exit with the job's own exit code.")] = True,
     shared_paths: Annotated[
         bool, typer.Option("--shared-paths", help="Allow absolute paths: every node mounts them in the same place.")
@@ -53,11 +52,10 @@ def submit(
     elif logs:
         _follow(_connect(address), logs)
     else:
-        from mccr_dist.config import load_job, parse_overrides
+        from mccr_dist.config import load_job
 
-        flags = {key: value for key, value in (("run_id", run_id), ("force", force)) if value}
         # Inside a Ray job, the cluster is the one that runs it.
-        job = load_job(job_file, parse_overrides(settings or []) | flags | {"address": None})
+        job = load_job(job_file, options.overrides(settings, run_id=run_id, force=force) | {"address": None})
         _check_reachable(job, shared_paths)
         cluster = _connect(address)
         job_id = cluster.submit(job.to_yaml())
