@@ -6,6 +6,8 @@ import pytest
 from mccr_dist.pipeline import ray_env
 
 os.environ.update(ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY, AWS_EC2_METADATA_DISABLED="true")
+# Read when torch is imported. Threads that spin while they wait starve the other processes of a test.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(scope="session")
