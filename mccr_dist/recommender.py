@@ -46,7 +46,7 @@ class Recommender:
         return cls(RunFolder(location, run_id) if run_id else require_published(location))
 
     def recommend(self, users: Iterable[Any], n: int = 10, *, unknown_users: UnknownUsers = "fallback") -> pa.Table:
-        """The first `n` rows of each user's list, with the columns of the stored lists and the users in the order given.
+        """The first `n` rows of each user's list, with the stored lists' columns and the users in the order given.
 
         What the run did not store (a longer list, a user left out of `lists.users`) is scored from its model.
         A user with no ratings gets the popularity list (`fallback`), no rows (`skip`) or an InputError (`error`).

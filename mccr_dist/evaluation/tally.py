@@ -44,7 +44,7 @@ class ListTally:
 
     def figures(self, counts: np.ndarray) -> dict[str, float]:
         """Such as `ndcg@20` and `arp@50`. `counts` is each item's number of ratings."""
-        figures = {}
+        figures: dict[str, float] = {}
         for index, cutoff in enumerate(CUTOFFS):
             found = bias.exposure(self.listed[index], counts)
             if len(self.accuracy):

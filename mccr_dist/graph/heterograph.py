@@ -42,7 +42,7 @@ def members(edges: ShardEdges, view: int | None) -> np.ndarray:
 
 def heterograph(edges: ShardEdges, views: list[int | None] | None = None) -> Any:
     """A graph with an edge type per direction and view; by default every view, and the rated edges."""
-    relations = {}
+    relations: dict[tuple[str, str, str], tuple[torch.Tensor, torch.Tensor]] = {}
     for view in [*range(edges.views), None] if views is None else views:
         chosen = members(edges, view)
         ends = {side: torch.from_numpy(edges.ends[side][chosen]) for side in SIDES}

@@ -71,7 +71,7 @@ class ShardCounts:
 def clean_shard(
     index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int
 ) -> ShardCounts:
-    parts = []
+    parts: list[pa.Table] = []
     for file in staged:
         first, last = shard_of(file.bounds, shards)
         groups = np.flatnonzero((first <= index) & (index <= last)).tolist()

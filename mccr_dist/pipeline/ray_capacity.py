@@ -51,9 +51,9 @@ class Capacity:
         gpu = job.device == "cuda" or (job.device == "auto" and self.most_workers(threads, gpu=True) >= job.workers)
         most = self.most_workers(threads, gpu)
         if most < job.workers:
-            each = f"{threads} CPU" + " and 1 GPU" * gpu
+            each, where = f"{threads} CPU" + " and 1 GPU" * gpu, "this machine" if embedded else "the cluster"
             raise InputError(
-                f"The job asks for {job.workers} workers of {each} each, but {'this machine' if embedded else 'the cluster'}"
+                f"The job asks for {job.workers} workers of {each} each, but {where}"
                 f" has room for {most:g}. Lower --workers or train.threads{', use device: cpu' * gpu}, or add nodes."
             )
         return Placement(job.workers, threads, "cuda" if gpu else "cpu")

@@ -65,7 +65,7 @@ class Lease:
             if seen["host"] == _host() or read_manifest(self._file) != seen:
                 raise self._taken()
             time.sleep(1)
-        self._write("running", seen and seen["token"])
+        self._write("running", seen["token"] if seen else None)
 
     def renew(self, state: str = "running") -> None:
         self._write(state, self._token)

@@ -46,7 +46,7 @@ def cpr_rows(
     beta: float,
     rng: np.random.Generator,
 ) -> Rows:
-    """Up to beta x `count` tuples of `size` targets, none of whose crossed pairs is rated; dense data may give fewer."""
+    """Up to beta x `count` tuples of `size` targets, with no crossed pair rated; dense data may give fewer."""
     wanted = round(count * beta) if len(targets) >= size else 0
     drawn = np.empty((0, size), np.int64)
     for _ in range(ROUNDS):
