@@ -20,6 +20,8 @@ from mccr_dist.pipeline.engine import machine_memory
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
 _OBJECT_STORE_SHARE = 0.15
+# Ray lowers its workers' priority by default, and on a shared machine they then hardly run.
+_EMBEDDED = {"RAY_worker_niceness": "0"}
 # Embedded Ray's token. It is one per process, because Ray reads it only once.
 _TOKEN = secrets.token_hex(32)
 
@@ -82,7 +84,7 @@ def _start_embedded(folder: Path) -> None:
     """Ray's own processes get a private HOME; workers get the real one back, for their credentials."""
     home = {"HOME": str(Path.home())}
     short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
-    with _environment(ray_env.private_home(folder / "home")):
+    with _environment(ray_env.private_home(folder / "home") | _EMBEDDED):
         _init(
             address="local",
             include_dashboard=False,
