@@ -17,6 +17,8 @@ class SplitSettings(Section):
     `time` takes the newest ratings; `last` each user's newest; `files` those in `validation`."""
     share: float = Field(default=0.1, ge=0, lt=1)
     """The share held out by `random`, `balanced` and `time`."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """Decides the split alone, so that several seeds can train on one split. By default the job's `seed`."""
     last: int = Field(default=1, ge=1)
     """How many of each user's ratings `last` holds out. A user's first rating always trains."""
     validation: str | None = None

@@ -27,7 +27,7 @@ class Job(Section):
     preset: Literal["tuned", "paper", "debiased"] = "tuned"
     """The settings to start from."""
     seed: int = Field(default=0, ge=0, lt=2**32)
-    """Decides the split, the first weights and every batch."""
+    """Decides the first weights, every batch and, unless `split.seed` is set, the split."""
     top_n: int = Field(default=50, ge=1)
     """The length of a list."""
     workers: int = Field(default=1, ge=1)
@@ -71,6 +71,10 @@ class Job(Section):
         if self.engine == "local" and self.address:
             raise ValueError("engine: local uses no cluster. Use --engine ray, or drop --address")
         return self
+
+    @property
+    def split_seed(self) -> int:
+        return self.seed if self.split.seed is None else self.split.seed
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

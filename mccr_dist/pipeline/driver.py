@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mccr_dist.config import Job
-from mccr_dist.errors import HeldBack, InputError, Stopped
+from mccr_dist.errors import HeldBack, InputError, RunTaken, Stopped
 from mccr_dist.graph.shards import GraphStore
 from mccr_dist.monitoring import events
 from mccr_dist.monitoring.events import Emit, Outcome, Stage
@@ -40,16 +40,20 @@ class RunResult:
 
 def execute(job: Job, emit: Emit, stages: Sequence[Stage] = STAGES, refreshes: str | None = None) -> RunResult:
     """Run some stages. `refreshes` names the run whose model takes the place of training."""
-    with exporter(job.monitoring) as export, _stopping_on_sigterm() as stop:
+    job = opening.resolved(job, job.run_id or new_run_id())
+    with exporter(job.monitoring) as export:
 
         def both(event: events.Event) -> None:
             emit(event)
             export(event)
 
         try:
-            result = _execute(job, both, stages, refreshes, stop)
+            with stopping_on_sigterm() as stop:
+                result = _execute(job, both, stages, refreshes, stop)
         except BaseException as error:
             both(events.RunFinished(_OUTCOMES.get(type(error), "failed")))
+            if isinstance(error, Stopped):
+                raise Stopped(f"{error} To resume, repeat the command with --run-id {job.run_id}.") from error
             raise
         if "publish" in stages:
             both(events.RunFinished("published"))
@@ -57,34 +61,44 @@ def execute(job: Job, emit: Emit, stages: Sequence[Stage] = STAGES, refreshes: s
 
 
 def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | None, stop: StopRequest) -> RunResult:
-    run = RunFolder(opening.output_of(job), job.run_id or new_run_id())
-    job, record = opening.resolved(job, run.id), run.record()
+    run = RunFolder(opening.output_of(job), str(job.run_id))
+    record = run.record()
     todo = [stage for stage in stages if stage == "publish" or not opening.is_done(run, stage)]
     for stage in STAGES[: STAGES.index(stages[0])]:
         if not opening.is_done(run, stage):
             raise InputError(f"Run {run.id} has not been through {stage}. Run `mccr {stage}` first.")
 
     # Whatever can be refused early is, before a file is written or an engine starts.
+    opening.require_publishable(run.output)
     inputs = opening.Inputs.pinned(run, record) if record else opening.Inputs.listed(job)
     if record:
         opening.require_same_settings(run, job, whole=len(stages) == len(STAGES))
         if "prepare" in stages:
             inputs.require_unchanged(run, must_exist="prepare" in todo)
+        if refreshes and not record["refreshes"]:
+            raise InputError(f"Run {run.id} is not a refresh. Resume it with `mccr run`, or use another --run-id.")
         refreshes = record["refreshes"]
+    elif refreshes and (changed := opening.split_change(job, RunFolder(run.output, refreshes))):
+        raise InputError(f"A refresh keeps the published run's {changed}. Leave it unset, or train with `mccr run`.")
     graph = GraphStore(run / "graph")
     reading = plan_reading(job, *inputs.files.values()) if "prepare" in todo else None
     require_rankable(job, reading.plan.views if reading else graph.info.views)
     filters = Filters.read(job) if "recommend" in todo else None
 
     with leased(run) as lease, ExitStack() as stack:
+        if run.record() != record:
+            raise RunTaken(f"Another process has just started or removed run {run.id}. Run the command again.")
         if record is None:
             opening.create(run, job, inputs, refreshes)
         elif todo != ["publish"]:
-            (run / "job.yaml").write_bytes(job.to_yaml().encode())
+            opening.store_job(run, job)
         emit(events.Notice(f"{'resuming' if record else 'starting'} run {run.id} in {run.output}"))
         context = None
         for stage in stages:
             started = time.perf_counter()
+            if filters and stage == next(later for later in todo if later != "prepare"):
+                for warning in filters.review(graph, job.lists.unknown_users):
+                    emit(events.Notice(warning, warning=True))
             if stage not in todo:
                 emit(events.Notice(f"{stage} is already done"))
             elif stage == "publish":
@@ -95,6 +109,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
             else:
                 context = context or Context(job, run, graph, stack.enter_context(open_engine(job, emit)), emit, stop)
                 emit(events.StageStarted(stage))
+                lease.renew()
                 _run_stage(context, stage, reading, filters, refreshes)
                 if stage == "prepare":
                     _require_read_whole(inputs, run)
@@ -146,7 +161,7 @@ def _announce(job: Job, run: RunFolder, stage: Stage, seconds: float, ran: bool,
 
 
 @contextmanager
-def _stopping_on_sigterm() -> Iterator[StopRequest]:
+def stopping_on_sigterm() -> Iterator[StopRequest]:
     stop = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield stop

@@ -85,7 +85,7 @@ def prepare(context: Context, reading: Reading) -> None:
     sketches = [shard.times for shard in pruned.shards]
     cut_time = splits.cut_time(sketches, job.split.share) if job.split.kind == "time" else 0
     ids = pruned.items[columns.ITEM].combine_chunks()
-    splitter = splits.Splitter(job.split, job.seed, ids, pruned.items[COUNT].to_numpy(), cut_time)
+    splitter = splits.Splitter(job.split, job.split_seed, ids, pruned.items[COUNT].to_numpy(), cut_time)
     histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
     counts = np.zeros(len(ids), np.int64)
     for part, found in engine.map(tasks.count_training, shards, run, turn, splitter, list(histograms)):

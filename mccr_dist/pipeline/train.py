@@ -24,7 +24,7 @@ from mccr_dist.pipeline.models import (
     signal_carried_over,
     sizes_of,
 )
-from mccr_dist.pipeline.opening import stored_job
+from mccr_dist.pipeline.opening import split_change
 from mccr_dist.ranking.item_item import fit_item_item
 from mccr_dist.store.publishing import published
 from mccr_dist.store.runs import RunFolder
@@ -55,7 +55,8 @@ class Beginning:
         return carried_over(self.source, "selected", self.graph, job.model, job.seed), progress
 
 
-def train(context: Context) -> None:
+def train(context: Context, kept: tuple[Which, ...] = BOTH) -> None:
+    """`kept` are the models to store; validation figures need only the selected one."""
     started = time.perf_counter()
     job, graph, engine, models = context.job, context.graph, context.engine, ModelStore(context.run)
     needed = require_memory(job, graph.info, blank_encoder(job.model, sizes_of(graph.info)), engine.worker_memory())
@@ -75,10 +76,10 @@ def train(context: Context) -> None:
         raise MccrError("The last checkpoint was lost. Run the same command with the same --run-id to resume.")
 
     files: dict[str, str] = {}
-    for which in BOTH:
+    for which in kept:
         files |= models.write(which, select(last.arrays, PREFIXES[which]))
     del last
-    for entry in engine.map(_fit_signal, BOTH if job.item_item.enabled else (), models, job):
+    for entry in engine.map(_fit_signal, kept if job.item_item.enabled else (), models, job):
         files |= entry
     info = ModelInfo(job.model.model_dump(mode="json"), files, progress.step, 0, asdict(progress), 0)
     if job.item_item.enabled:
@@ -92,8 +93,6 @@ def carry_model_over(context: Context, source: RunFolder) -> None:
     job, graph, models, old = context.job, context.graph, ModelStore(context.run), ModelStore(source)
     if reason := misfit(old, graph, job.model):
         raise InputError(f"The model of run {source.id} cannot be reused: {reason}. Train a new one with `mccr run`.")
-    if changed := _split_changes(job, source):
-        raise InputError(f"A refresh keeps the published run's {changed}. Leave it unset, or train with `mccr run`.")
     info, files = old.info(), dict[str, str]()
     for which in BOTH:
         weights = carried_over(old, which, graph, job.model, job.seed).state_dict()
@@ -109,29 +108,20 @@ def carry_model_over(context: Context, source: RunFolder) -> None:
     )
 
 
-def _split_changes(job: Job, source: RunFolder) -> str | None:
-    """The setting, if any, by which tonight's validation rows could be among the source's training rows."""
-    before = stored_job(source)
-    if before.seed != job.seed:
-        return "seed"
-    return "split" if (before.split.kind, before.split.share) != (job.split.kind, job.split.share) else None
-
-
 def _warm_source(context: Context) -> ModelStore | None:
     if not context.job.train.warm_start:
         return None
     reason: str | None = "no run is published yet"
-    if (run := published(context.run.output)) is not None:
-        source = ModelStore(run)
-        try:
-            changed = _split_changes(context.job, run)
+    try:
+        if (run := published(context.run.output)) is not None:
+            source, changed = ModelStore(run), split_change(context.job, run)
             reason = f"the {changed} has changed" if changed else misfit(source, context.graph, context.job.model)
-            source.encoder("selected", source.info())
-        except (DamagedFile, InputError) as error:
-            reason = str(error)
-        if reason is None:
-            context.emit(Notice(f"warm start from run {run.id}"))
-            return source
+            if reason is None:
+                source.encoder("selected", source.info())
+                context.emit(Notice(f"warm start from run {run.id}"))
+                return source
+    except (DamagedFile, InputError) as error:
+        reason = str(error)
     context.warn(f"starting cold, not from the published model: {reason}")
     return None
 
