@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.loading import merge, read_job_file
@@ -15,6 +15,10 @@ from mccr_dist.pipeline.driver import STAGES, RunResult, execute
 from mccr_dist.store import Location
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder, all_runs
+
+if TYPE_CHECKING:
+    from mccr_dist.pipeline.compare import Comparison
+    from mccr_dist.pipeline.tune import Search
 
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -54,6 +58,41 @@ def refresh(job: JobSource = None, *, progress: bool | Emit = True, **settings: 
     return _execute(build_job(_inherited(source, asked), asked), progress, STAGES, source.id)
 
 
+def compare(
+    job: JobSource = None,
+    *,
+    variants: Sequence[str] = (),
+    seeds: int = 3,
+    ease: bool = True,
+    progress: bool | Emit = True,
+    **settings: Any,
+) -> "Comparison":
+    """Popularity, EASE and the variants, by default the job itself, on the validation rows of one split."""
+    from mccr_dist.pipeline import compare
+
+    names = [variants] if isinstance(variants, str) else variants
+    with _watching(progress) as emit:
+        return compare.compare(merge(_content(job), settings), names, seeds, ease, emit)
+
+
+def tune(
+    job: JobSource = None,
+    *,
+    trials: int = 30,
+    parallel: int | None = None,
+    keep: Sequence[str] = (),
+    write: str | os.PathLike[str] | None = None,
+    progress: bool | Emit = True,
+    **settings: Any,
+) -> "Search":
+    """Search all but the keys or sections in `keep` for the best validation NDCG@20; `write` names a new job file."""
+    from mccr_dist.pipeline import tune
+
+    kept, file = [keep] if isinstance(keep, str) else keep, os.fspath(write) if write else None
+    with _watching(progress) as emit:
+        return tune.tune(merge(_content(job), settings), trials, parallel, kept, file, emit)
+
+
 def _content(job: JobSource) -> Mapping[str, Any]:
     if isinstance(job, Job):
         return job.model_dump(mode="json")
@@ -69,6 +108,8 @@ def _inherited(source: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's settings, less those that held for that attempt only and those that a new preset decides."""
     settings = opening.stored_settings(source)
     dropped = ["run_id", "force", "address"]
+    if not source.output.is_local:  # the run may have been copied here from another server
+        settings = merge(settings, {"storage.endpoint_url": source.output.settings.endpoint_url})
     if asked.get("engine") == "local":
         dropped.append("workers")
     elif asked.get("workers", 1) != 1 or asked.get("address"):
@@ -78,7 +119,10 @@ def _inherited(source: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in dropped}
 
 
+def _watching(progress: bool | Emit) -> AbstractContextManager[Emit]:
+    return console_progress() if progress is True else nullcontext(progress or ignore)
+
+
 def _execute(job: Job, progress: bool | Emit, stages: Sequence[Stage], refreshes: str | None = None) -> RunResult:
-    watching: AbstractContextManager[Emit] = console_progress() if progress is True else nullcontext(progress or ignore)
-    with watching as emit:
+    with _watching(progress) as emit:
         return execute(job, emit, stages, refreshes)

@@ -1,0 +1,96 @@
+"""`compare` and `tune`: measuring settings on the validation rows, without publishing."""
+
+import json
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mccr_dist.cli import options
+from mccr_dist.cli.tables import print_table
+from mccr_dist.errors import MccrError
+
+if TYPE_CHECKING:
+    from mccr_dist.pipeline.compare import Row
+
+_DIGITS = {"recall@20": 4, "ndcg@20": 4, "recall@50": 4, "ndcg@50": 4, "arp@20": 1, "coverage@20": 3}
+_VARIANT = "A preset, a comparator, an ablation or key=value; or several, joined by commas. May be repeated."
+
+Scratch = Annotated[
+    str | None, typer.Option("--output", metavar="URI", help="Where to keep scratch files; needed on a cluster.")
+]
+
+
+def compare(
+    job: options.JobFile = None,
+    input: options.Input = None,
+    variants: Annotated[list[str] | None, typer.Option("--variant", metavar="NAME_OR_SETTINGS", help=_VARIANT)] = None,
+    seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each variant.")] = 3,
+    ease: Annotated[bool, typer.Option(help="Fit EASE as a baseline.")] = True,
+    output: Scratch = None,
+    engine: options.Engine = None,
+    address: options.Address = None,
+    pairs: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure popularity, EASE and variants of a job on one split, over several seeds."""
+    from mccr_dist import api
+
+    given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+    found = api.compare(_settings(job, given), variants=variants or (), seeds=seeds, ease=ease)
+    if as_json:
+        print(json.dumps(asdict(found), ensure_ascii=False))
+    else:
+        spread = f"; mean ± standard deviation over {seeds} seeds" if seeds > 1 else ""
+        print(f"On {found.users:,} validation users of one {found.split['kind']} split{spread}:")
+        print_table(["", *_DIGITS, "seconds"], map(_cells, found.rows))
+    if failures := [f"{row.name}: {row.errors[0]}" for row in found.rows if row.errors]:
+        raise MccrError(f"Some runs failed, and the figures leave them out. {' '.join(failures)}")
+
+
+def _cells(row: "Row") -> list[str]:
+    name = f"ease (l2 {row.settings['l2']:g})" if row.name == "ease" else row.name
+    name += f" ({len(row.errors)} failed)" if row.errors else ""
+    if not row.runs:
+        return [name, *["-"] * (len(_DIGITS) + 1)]
+    figures = [
+        f"{row.mean[key]:.{digits}f}" + (f" ± {row.spread[key]:.{digits}f}" if row.spread else "")
+        for key, digits in _DIGITS.items()
+    ]
+    return [name, *figures, f"{row.mean['seconds']:.1f}"]
+
+
+def tune(
+    job: options.JobFile = None,
+    input: options.Input = None,
+    trials: Annotated[int, typer.Option(metavar="N", help="How many settings to try, the job's own first.")] = 30,
+    parallel: Annotated[int | None, typer.Option(metavar="N", help="Trials at once; by default Ray's CPUs.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key or section not to search.")] = None,
+    write: Annotated[str, typer.Option(metavar="FILE", help="The job file to write.")] = "tuned.yaml",
+    output: Scratch = None,
+    engine: options.Engine = None,
+    address: options.Address = None,
+    pairs: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Search for the settings with the best validation NDCG@20, and write them as a job file."""
+    from mccr_dist import api
+
+    given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+    search = api.tune(_settings(job, given), trials=trials, parallel=parallel, keep=keep or (), write=write)
+    if as_json:
+        print(json.dumps(asdict(search), ensure_ascii=False))
+        return
+    first, best = search.trials[0], search.best
+    assert best is not None
+    rows = [[key, f"{value:g}", f"{best.settings[key]:g}"] for key, value in first.settings.items()]
+    rows += [[key, first.figures.get(key, "failed"), best.figures[key]] for key in ("recall@20", "ndcg@20")]
+    print_table(["", "as given", f"best (trial {best.number})"], rows)
+    failed = sum(trial.error is not None for trial in search.trials)
+    print(f"Wrote {write}, after {trials} trials" + (f", of which {failed} failed." if failed else "."))
+
+
+def _settings(job: str | None, given: dict[str, object]) -> dict[str, object]:
+    from mccr_dist.config.loading import merge, read_job_file
+
+    return merge(read_job_file(job), given)
