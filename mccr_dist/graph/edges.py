@@ -7,6 +7,7 @@ import torch
 
 from mccr_dist.graph.shards import GraphStore, Shard
 from mccr_dist.graph.views import degrees, in_view
+from mccr_dist.jit import cached_jit
 from mccr_dist.model.encoder import OTHER, Side, Wiring
 from mccr_dist.model.sparse import Bags, Hop
 
@@ -81,34 +82,33 @@ class ShardEdges:
         counts: dict[Side, int],
         trainable: bool,
     ) -> Hop:
-        """The hop into `side` over some edges, each scaled, and counted in the views of its mask.
+        """The hop into `side` over some edges, each counted in the views of its mask.
 
-        `positions` gives each node's row, and `counts` the number of receivers and of senders.
+        `scale` [views or 1, nodes] multiplies what each node receives. `positions` gives each node's row, and
+        `counts` the number of receivers and of senders.
         """
         route, other = self.wiring.routes[side], OTHER[side]
-        shared = route.degrees == "rated" or route.views == 1
-        receivers, senders = self.ends[side][edges], self.ends[other][edges]
-        strength = (self.strength[edges] * scale).astype(np.float32, copy=False)
         own_factors, sender_factors = self._factors[side]
-        overall = in_view(masks, 0)
-        rows, columns, weights, relative = [], [], [], []
+        own_factors = (own_factors[: route.views] * scale).astype(np.float32)
+        shared = route.degrees == "rated" or route.views == 1
+        members, differing = _count_views(masks, route.views)
+        relative = (differing < members) & (shared and len(own_factors) == 1)
+        relative[0] = False
+        sizes = np.where(relative, differing, members)
+        rows, columns, weights = (np.empty(sizes.sum(), kind) for kind in (np.int32, np.int32, np.float32))
+        start = 0
         for view in range(route.views):
-            member = in_view(masks, view)
-            differs = member ^ overall
-            relative.append(bool(shared and view and np.count_nonzero(differs) < np.count_nonzero(member)))
-            chosen = np.flatnonzero(differs if relative[-1] else member)
-            to, source = receivers[chosen], senders[chosen]
-            weight = strength[chosen] * own_factors[view % len(own_factors)][to]
-            weight *= sender_factors[view % len(sender_factors)][source]
-            weights.append(np.where(member[chosen], weight, -weight) if relative[-1] else weight)
-            rows.append(positions[side][to] + view * counts[side])
-            columns.append(positions[other][source] + (0 if shared else view * counts[other]))
-        row, column = np.concatenate(rows), np.concatenate(columns)
+            receivers = (self.ends[side], positions[side], own_factors[view % len(own_factors)], view * counts[side])
+            shift = 0 if shared else view * counts[other]
+            senders = (self.ends[other], positions[other], sender_factors[view % len(sender_factors)], shift)
+            entries = (rows[start:], columns[start:], weights[start:])
+            _list_entries(edges, masks, view, int(relative[view]), self.strength, *receivers, *senders, *entries)
+            start += sizes[view]
         return Hop(
-            Bags.of(row, column, route.views * counts[side]),
-            Bags.of(column, row, counts[other] * (1 if shared else route.views)) if trainable else None,
-            torch.from_numpy(np.concatenate(weights)),
-            tuple(relative),
+            Bags.of(rows, columns, route.views * counts[side]),
+            Bags.of(columns, rows, counts[other] * (1 if shared else route.views)) if trainable else None,
+            torch.from_numpy(weights),
+            tuple(relative.tolist()),
             shared,
         )
 
@@ -116,3 +116,48 @@ class ShardEdges:
         """The hop over all edges. Into the items, it is this shard's part of the exact sum over all shards."""
         positions = {end: np.arange(count, dtype=np.int32) for end, count in self.counts.items()}
         return self.hop(side, np.arange(len(self)), self.masks, 1, positions, self.counts, trainable=False)
+
+
+@cached_jit
+def _count_views(masks: np.ndarray, views: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each view, how many edges it has, and on how many it differs from view 0."""
+    members, differing = np.zeros(views, np.int64), np.zeros(views, np.int64)
+    for view in range(views):
+        inside = apart = 0
+        for mask in masks.view(np.int64):
+            inside += mask >> view & 1
+            apart += (mask >> view ^ mask) & 1
+        members[view], differing[view] = inside, apart
+    return members, differing
+
+
+@cached_jit
+def _list_entries(
+    edges: np.ndarray,
+    masks: np.ndarray,
+    view: int,
+    relative: int,
+    strength: np.ndarray,
+    receivers: np.ndarray,
+    receiver_positions: np.ndarray,
+    receiver_factors: np.ndarray,
+    first_row: int,
+    senders: np.ndarray,
+    sender_positions: np.ndarray,
+    sender_factors: np.ndarray,
+    first_column: int,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    """Fill in one view's matrix, or with `relative` 1 its difference from view 0."""
+    entry = 0
+    for index, mask in enumerate(masks.view(np.int64)):
+        sign = (mask >> view & 1) - (mask & relative)
+        if sign:
+            edge = edges[index]
+            receiver, sender = receivers[edge], senders[edge]
+            rows[entry] = first_row + receiver_positions[receiver]
+            columns[entry] = first_column + sender_positions[sender]
+            weights[entry] = sign * strength[edge] * receiver_factors[receiver] * sender_factors[sender]
+            entry += 1

@@ -37,7 +37,7 @@ def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
     for layer, sides in enumerate(encoder.wiring.layers):
         messages = encoder.messages(history[-1]) if "user" in sides else []
         if "item" in sides:
-            history.append(encoder.update(layer, "item", history[-1], list(total(sent))))
+            history.append(encoder.update(layer, "item", history[-1], total(sent)))
         sent.append(messages)
     return ItemSide(sent, encoder.finish("item", nodes, history))
 
@@ -50,8 +50,7 @@ def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent) -> Ten
     total = torch.zeros(encoder.wiring.routes["item"].views, encoder.sizes.items, width, device=device)
     for edges in shards:
         messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
-        for view, part in enumerate(to_device(edges.whole_hop("item"), device)(messages)):
-            total[view] += part
+        total += to_device(edges.whole_hop("item"), device)(messages)
     return total
 
 

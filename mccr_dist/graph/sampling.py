@@ -8,6 +8,7 @@ import torch
 from mccr_dist.config.training import TrainSettings
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.heterograph import dgl, edge_type, heterograph, members
+from mccr_dist.graph.views import in_view
 from mccr_dist.model.encoder import OTHER, SIDES, Blocks, Side
 from mccr_dist.model.sparse import Hop
 
@@ -23,8 +24,7 @@ class Frontier:
         return len(self.nodes)
 
     def add(self, nodes: np.ndarray) -> None:
-        named = np.zeros(len(self.positions), bool)
-        named[nodes] = True
+        named = np.bincount(nodes, minlength=len(self.positions)) > 0
         new = np.flatnonzero(named & (self.positions < 0)).astype(np.int32)
         self.positions[new] = np.arange(len(self), len(self) + len(new))
         self.nodes = np.concatenate([self.nodes, new])
@@ -53,7 +53,7 @@ class Sampler:
         for sides in reversed(self.edges.wiring.layers):
             drawn = {side: self._draw(side, seeds[side], held_out, rng) for side in sides}
             for side, (chosen, _, _) in drawn.items():
-                seeds[OTHER[side]].add(self.edges.ends[OTHER[side]][chosen])
+                seeds[OTHER[side]].add(self.edges.ends[OTHER[side]].take(chosen))
             counts.insert(0, {side: len(seeds[side]) for side in SIDES})
             positions = {side: seeds[side].positions for side in SIDES}
             hops.insert(0, {})
@@ -68,27 +68,26 @@ class Sampler:
     def _draw(
         self, side: Side, frontier: Frontier, held_out: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Edges into the frontier, the views that each counts in, and how many edges each stands for."""
-        parts = []
-        fanout = self._fanouts[side]
-        for view, of_view in self._members.items():
-            degrees = self._degrees[side, view]
-            seed = int(rng.integers(2**31))
-            crowded = degrees > (np.inf if fanout is None else fanout)
+        """Edges into the frontier, the views that each counts in, and [views or 1, nodes] how many edges a node's
+        drawn one stands for."""
+        edges, masks, scales = [], [], []
+        fanout = self._fanouts[side] or len(self.edges) + 1
+        for view in list(self._members)[: self.edges.wiring.routes[side].views]:
+            degrees, seed = self._degrees[side, view], int(rng.integers(2**31))
+            crowded = degrees > fanout
             # A node within the fan-out keeps all its edges, so only the others need a draw.
-            chosen = of_view[((frontier.positions >= 0) & ~crowded)[self.edges.ends[side][of_view]]]
-            scale = np.ones(len(chosen), np.float32)
-            if fanout is not None and len(nodes := frontier.nodes[crowded[frontier.nodes]]):
-                drawn = of_view[_sample_neighbours(self._graphs[view], side, view, nodes, fanout, seed)]
-                chosen = np.concatenate([chosen, drawn])
-                scale = np.concatenate([scale, degrees[self.edges.ends[side][drawn]] / fanout], dtype=np.float32)
-            if held_out is not None:
-                kept = np.flatnonzero(~held_out[chosen])
-                chosen, scale = chosen[kept], scale[kept]
-            masks = self.edges.masks[chosen] if view is None else np.full(len(chosen), 1 << view, np.uint64)
-            parts.append((chosen, masks, scale))
-        chosen, masks, scale = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-        return chosen, masks, scale
+            chosen = ((frontier.positions >= 0) & ~crowded).take(self.edges.ends[side])
+            if len(nodes := frontier.nodes[crowded[frontier.nodes]]):
+                drawn = _sample_neighbours(self._graphs[view], side, view, nodes, fanout, seed)
+                chosen[self._members[view].take(drawn)] = True
+            if view is not None:
+                chosen &= in_view(self.edges.masks, view)
+            edges.append(np.flatnonzero(chosen if held_out is None else chosen & ~held_out))
+            masks.append(
+                self.edges.masks.take(edges[-1]) if view is None else np.full(len(edges[-1]), 1 << view, np.uint64)
+            )
+            scales.append(np.maximum(degrees / fanout, 1))
+        return np.concatenate(edges), np.concatenate(masks), np.stack(scales)
 
 
 def _sample_neighbours(

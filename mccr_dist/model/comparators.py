@@ -25,8 +25,8 @@ class LightGcn(Encoder):
     def start(self, side: Side, nodes: Tensor) -> State:
         return State(None, [self.rows(side, f"view{view}", nodes) for view in range(1 + self.wiring.criteria)])
 
-    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
-        return State(None, received)
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        return State(None, list(received))
 
     def combine(self, side: Side, states: list[State]) -> Embeddings:
         by_view = zip(*(state.views for state in states), strict=True)
@@ -40,7 +40,7 @@ class Ngcf(LightGcn):
         super().__init__(settings, sizes)
         self.transforms = self.matrices(settings.layers, 2)
 
-    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
         own, neighbours = state.views[0], received[0]
         on_sum, on_product = self.transforms[layer]
         mixed = (own + neighbours) @ on_sum.T + (own * neighbours) @ on_product.T
@@ -82,8 +82,10 @@ class CpaLgc(Encoder):
             ]
         return State(None, [self._pair_norm(torch.cat(pair, dim=1)) for pair in streams])
 
-    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
-        return State(None, [self._pair_norm(vectors) for vectors in ([mean(received)] if side == "user" else received)])
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        return State(
+            None, [self._pair_norm(vectors) for vectors in ([received.mean(0)] if side == "user" else received)]
+        )
 
     def combine(self, side: Side, states: list[State]) -> Embeddings:
         by_view = zip(*(state.views for state in states), strict=True)

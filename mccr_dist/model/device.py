@@ -20,6 +20,16 @@ def torch_threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Weight decay drives unused rows toward denormal numbers, on which a CPU is many times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+
+
 def to_device(value: T, device: torch.device) -> T:
     """A copy of dataclasses, lists, tuples and dicts with their tensors on `device`; to a GPU through pinned memory."""
     moved: Any = value

@@ -1,11 +1,12 @@
 """The interface of every encoder. Training runs it on sampled blocks, and inference layer by layer on whole shards."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from mccr_dist.config.model import ModelSettings
 from mccr_dist.model.sparse import Hop
@@ -72,15 +73,24 @@ class State:
 @dataclass(frozen=True)
 class Embeddings:
     """Final vectors: `overall` [n, D], one [n, D] per criterion (none where they equal the overall one), a bias
-    [n, 1 + criteria] for items, and the last attention [criteria, n]."""
+    [n, 1 + criteria] for items, and the last attention [criteria, n]. The criterion vectors are yet to be multiplied
+    by `scale` [n, 1]; training reads few of their rows, and scales only those."""
 
     overall: Tensor
     criteria: list[Tensor] = field(default_factory=list)
     bias: Tensor | None = None
     attention: Tensor | None = None
+    scale: Tensor | None = None
 
-    def vectors(self, view: int) -> Tensor:
-        return self.criteria[view - 1] if view and self.criteria else self.overall
+    def vectors(self, view: int, rows: Tensor | None = None) -> Tensor:
+        """One view's vectors, of all nodes or of some."""
+        own = bool(view and self.criteria)
+        vectors = self.criteria[view - 1] if own else self.overall
+        if rows is not None:
+            vectors = functional.embedding(rows, vectors)
+        if own and self.scale is not None:
+            vectors = vectors * (self.scale if rows is None else self.scale[rows])
+        return vectors
 
     def offsets(self, view: int) -> Tensor | None:
         """A criterion's bias is learned as a correction to the overall one."""
@@ -140,8 +150,8 @@ class Encoder(nn.Module, ABC):
         """Layer 0 of the nodes with these global indices."""
 
     @abstractmethod
-    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
-        """The next state, from this one and a sum of messages [n, d] per view. Nodes are independent of each other."""
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        """The next state, from this one and the sums of messages [views, n, d]. Nodes are independent of each other."""
 
     @abstractmethod
     def combine(self, side: Side, states: list[State]) -> Embeddings:
@@ -154,7 +164,7 @@ class Encoder(nn.Module, ABC):
     def finish(self, side: Side, nodes: Tensor, states: list[State]) -> Embeddings:
         found = self.combine(side, states)
         bias = self.rows(side, "bias", nodes) if f"{side}_bias" in self.tables else None
-        return Embeddings(found.overall, found.criteria, bias, states[-1].attention)
+        return replace(found, bias=bias, attention=states[-1].attention)
 
     def forward(self, blocks: Blocks) -> tuple[Embeddings, Embeddings]:
         """The embeddings of the blocks' seed users and seed items."""

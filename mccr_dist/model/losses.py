@@ -1,6 +1,7 @@
 """The losses of one micro-batch. Positions count from the start of its seed users and seed items."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from mccr_dist.model.encoder import Blocks, Embeddings, Encoder, mean
 from mccr_dist.model.sparse import Pairs
 
 _MASKED = -1e4
+# Smaller exponentials change no sum, and would end in denormal numbers, which are slow.
+_NEGLIGIBLE = -30
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,32 @@ def comparison_loss(groups: list[Comparisons], scores: list[Tensor]) -> Tensor:
     return _weighted_mean(torch.cat(losses), torch.cat(weights))
 
 
+class _LogSumExp(torch.autograd.Function):
+    """logsumexp(users @ items.T + shift) over each user's unmasked items, in one [users, items] buffer."""
+
+    @staticmethod
+    def forward(context: Any, users: Tensor, items: Tensor, shift: Tensor, masked: Tensor) -> Tensor:
+        logits = torch.addmm(shift, users, items.T).float()
+        logits[masked[0], masked[1]] = _MASKED
+        largest = logits.amax(1, keepdim=True)
+        weights = logits.sub_(largest).clamp_(min=_NEGLIGIBLE).exp_()
+        totals = weights.sum(1)
+        context.save_for_backward(users.float(), items.float(), weights, totals)
+        return totals.log() + largest[:, 0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        users, items, weights, totals = context.saved_tensors
+        rates = (gradient / totals)[:, None]
+        return (weights @ items).mul_(rates), weights.T @ (users * rates), (rates.T @ weights)[0], None
+
+
 def softmax_loss(batch: SharedNegatives, users: Embeddings, items: Embeddings) -> Tensor:
     """Each liked item against an estimate of the sum over all items that its user has not rated."""
     count = len(batch.correction)
     bias = items.offsets(0)
     shift = batch.correction if bias is None else batch.correction + bias[:count]
-    logits = torch.addmm(shift, users.overall, items.overall[:count].T).float()
-    with torch.no_grad():  # masked entries get a softmax weight, and so a gradient, of zero
-        logits[batch.rated[0], batch.rated[1]] = _MASKED
-    rest = logits.logsumexp(1).index_select(0, batch.pairs.users)
+    rest = _LogSumExp.apply(users.overall, items.overall[:count], shift, batch.rated).index_select(0, batch.pairs.users)
     return _weighted_mean(functional.softplus(rest - _raw_scores(batch.pairs, users, items, 0)), batch.weights)
 
 
@@ -126,7 +146,10 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
 
 
 def _raw_scores(pairs: Pairs, users: Embeddings, items: Embeddings, view: int) -> Tensor:
-    dots = pairs.dots(users.vectors(view), items.vectors(view))
+    if view and users.criteria and users.scale is not None:
+        dots = pairs.dots(users.criteria[view - 1], items.vectors(view)) * users.scale[pairs.users, 0]
+    else:
+        dots = pairs.dots(users.vectors(view), items.vectors(view))
     bias = items.offsets(view)
     return dots if bias is None else dots + bias.index_select(0, pairs.items)
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from mccr_dist.config.model import ModelSettings
 from mccr_dist.model.encoder import SIDES, Embeddings, Encoder, Route, Side, Sizes, State, Wiring, mean
+from mccr_dist.model.mixing import mix
 
 
 def _wiring(settings: ModelSettings, criteria: int) -> Wiring:
@@ -57,20 +58,21 @@ class Mccr(Encoder):
         assert state.whole is not None
         return state.views if self.settings.local_vectors else [state.whole]
 
-    def update(self, layer: int, side: Side, state: State, received: list[Tensor]) -> State:
-        views = state.views if self.settings.aggregator == "mlp" else received
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        views = torch.stack(state.views) if self.settings.aggregator == "mlp" else received
         if self.transforms is not None:
-            views = [view @ self.transforms[layer].T for view in views]
-        if state.whole is not None:
-            views = [state.whole + view for view in views]
-        views = [self._activate(view) for view in views]
-        whole = views[0]
-        attention = self._attend(layer, views) if len(views) > 1 and self.scored_criteria else None
-        for index, view in enumerate(views[1:]):
-            if attention is not None and index < len(attention):
-                view = view * attention[index, :, None]
-            whole = whole + view if self.gates is None else whole.addcmul(view, self.gates[layer, index])
-        return State(self._activate(whole), views, attention)
+            views = views @ self.transforms[layer].T
+        views = self._activate(views if state.whole is None else views + state.whole)
+        if len(views) == 1:
+            return State(views.squeeze(0), [views.squeeze(0)])
+        parts = list(views)
+        query = torch.zeros_like(parts[0])
+        if self.attention is not None:  # (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product
+            first, second = self.attention[layer]
+            query = parts[0] @ (second.T @ first)
+        gates = views.new_ones(len(views) - 1, views.shape[2]) if self.gates is None else self.gates[layer]
+        whole, attention = mix(views, query, gates, self.scored_criteria)
+        return State(self._activate(whole), parts, attention)
 
     def combine(self, side: Side, states: list[State]) -> Embeddings:
         overall = mean([state.whole for state in states if state.whole is not None])
@@ -79,16 +81,7 @@ class Mccr(Encoder):
         if side == "item" or self.settings.user_length is None:
             return Embeddings(overall, views)
         scale = self.settings.user_length * (overall.square().sum(1, keepdim=True) + 1e-6).rsqrt()
-        return Embeddings(overall * scale, [view * scale for view in views])
+        return Embeddings(overall * scale, views, scale=scale)
 
     def _activate(self, vectors: Tensor) -> Tensor:
         return vectors.relu() if self.settings.transform else vectors
-
-    def _attend(self, layer: int, views: list[Tensor]) -> Tensor:
-        """Equation 8, as [criteria, n]. (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product."""
-        count = self.scored_criteria
-        if self.attention is None:
-            return views[0].new_full((count, len(views[0])), 1 / count)
-        first, second = self.attention[layer]
-        query = views[0] @ (second.T @ first)
-        return torch.stack([(view * query).sum(1) for view in views[1 : 1 + count]]).sigmoid().softmax(0)

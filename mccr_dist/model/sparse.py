@@ -5,20 +5,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mccr_dist.jit import cached_jit
+
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
 
 
-def group_by(keys: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """A counting sort: the stable order of `keys`, and where each of the groups starts in it."""
-    count = len(keys)
-    starts = np.arange(count + 1, dtype=np.int32)
-    matrix = scipy.sparse.csr_matrix((np.empty(count, np.int8), keys, starts), shape=(count, max(groups, 1))).tocsc()
-    return matrix.indices, matrix.indptr[: groups + 1]
+@cached_jit
+def _sort_by_row(rows: np.ndarray, columns: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A stable counting sort: where each row starts, the sorted columns, and where each of them came from."""
+    offsets = np.zeros(height + 2, np.int32)
+    for row in rows:
+        offsets[row + 2] += 1
+    for row in range(height):
+        offsets[row + 2] += offsets[row + 1]
+    ordered, entries = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
+    for entry in range(len(rows)):
+        slot = offsets[rows[entry] + 1]
+        offsets[rows[entry] + 1] = slot + 1
+        ordered[slot], entries[slot] = columns[entry], entry
+    return offsets[:-1], ordered, entries
 
 
 @dataclass(frozen=True)
@@ -31,9 +40,10 @@ class Bags:
 
     @classmethod
     def of(cls, rows: np.ndarray, columns: np.ndarray, height: int) -> "Bags":
-        order, offsets = group_by(rows, height)
-        arrays = (offsets, columns[order], order)
-        return cls(*(torch.from_numpy(array.astype(np.int32, copy=False)) for array in arrays))
+        arrays = _sort_by_row(
+            np.ascontiguousarray(rows, np.int32), np.ascontiguousarray(columns, np.int32), int(height)
+        )
+        return cls(*(torch.from_numpy(array) for array in arrays))
 
     def product(self, values: Tensor, dense: Tensor) -> Tensor:
         """The matrix with these values [entries], times `dense` [width, d]."""
@@ -64,28 +74,28 @@ class Hop:
     relative: tuple[bool, ...]
     shared: bool
 
-    def __call__(self, messages: list[Tensor]) -> list[Tensor]:
-        """From the senders' vectors (one [senders, d], or one per view) to a weighted sum [receivers, d] per view."""
+    def __call__(self, messages: list[Tensor]) -> Tensor:
+        """From the senders' vectors (one [senders, d], or one per view) to weighted sums [views, receivers, d]."""
         if not self.shared and len(messages) == 1:
             messages = messages * len(self.relative)
-        return list(_Aggregate.apply(messages[0] if self.shared else torch.cat(messages), self))
+        return _Aggregate.apply(messages[0] if self.shared else torch.cat(messages), self)
 
 
 class _Aggregate(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, messages: Tensor, hop: Hop) -> tuple[Tensor, ...]:
+    def forward(context: Any, messages: Tensor, hop: Hop) -> Tensor:
         context.hop = hop
         views = len(hop.relative)
         sums = hop.matrix.product(hop.weights, messages)
         sums = sums.view(views, len(sums) // views, messages.shape[1])
         for view in np.flatnonzero(hop.relative):
             sums[view] += sums[0]
-        return sums.unbind()
+        return sums
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         hop = context.hop
-        stacked = torch.stack(gradients) if len(gradients) > 1 else gradients[0][None]
+        stacked = gradient.clone() if any(hop.relative) else gradient
         for view in np.flatnonzero(hop.relative):
             stacked[0] += stacked[view]
         return hop.transposed.product(hop.weights, stacked.flatten(0, 1)), None

@@ -56,10 +56,10 @@ class Relay:
 
 @ray.remote(num_cpus=0, max_concurrency=4)
 class ParameterActor(Holder):
-    def __init__(self, checkpoints: Checkpoints, last: int, relay: Any) -> None:
+    def __init__(self, checkpoints: Checkpoints, last: int, relay_name: str) -> None:
         super().__init__(checkpoints, last)
         if ray.get_runtime_context().was_current_actor_reconstructed:
-            relay.send.remote(Restarted("parameters"))
+            ray.get_actor(relay_name).send.remote(Restarted("parameters"))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import math
 import pickle
+import secrets
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -59,10 +60,13 @@ class RayEngine:
         self.close()
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         restarts = self._job.train.max_restarts
-        self._relay = Relay.options(scheduling_strategy=here, max_restarts=restarts, max_task_retries=-1).remote()
+        name = f"relay-{secrets.token_hex(4)}"  # an actor that may restart must not be given a handle
+        self._relay = Relay.options(
+            name=name, scheduling_strategy=here, max_restarts=restarts, max_task_retries=-1
+        ).remote()
         options = ParameterActor.options(max_restarts=restarts, max_task_retries=-1, scheduling_strategy="SPREAD")
         count = min(self._job.checkpoints.actors, self._job.workers)
-        actors = [options.remote(checkpoints, self._job.checkpoints.keep, self._relay) for _ in range(count)]
+        actors = [options.remote(checkpoints, self._job.checkpoints.keep, name) for _ in range(count)]
         self._actors = [self._relay, *actors]
         return ParameterService(checkpoints, [RemoteHolder(actor) for actor in actors])
 

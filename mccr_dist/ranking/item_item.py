@@ -9,7 +9,7 @@ from scipy.linalg import lapack
 
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.errors import TrainingError
-from mccr_dist.ranking.jit import cached_jit
+from mccr_dist.jit import cached_jit
 
 _BLOCK = 256
 

@@ -89,8 +89,8 @@ class Ranker:
             vectors = None
             for view in range(1, len(self.factors) + 1):
                 if vectors is None or self.items.criteria:
-                    vectors = functional.embedding(listed, self.items.vectors(view))
-                raw = (audience.embeddings.vectors(view)[rows, None] @ vectors.mT)[:, 0]
+                    vectors = self.items.vectors(view, listed)
+                raw = (audience.embeddings.vectors(view, rows)[:, None] @ vectors.mT)[:, 0]
                 if self.items.bias is not None:
                     raw += self._offsets[view][listed]
                 scores[view - 1, block] = self._adjusted(raw, view).cpu().numpy()

@@ -17,7 +17,7 @@ from numba import config, njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from mccr_dist.ranking.jit import cached_jit
+from mccr_dist.jit import cached_jit
 
 
 def _has_avx512() -> bool:

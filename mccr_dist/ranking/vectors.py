@@ -12,5 +12,5 @@ def item_vectors(items: Embeddings, view: int = 0) -> Tensor:
 
 
 def user_vectors(users: Embeddings, items: Embeddings, view: int, rows: Tensor) -> Tensor:
-    vectors = users.vectors(view)[rows]
+    vectors = users.vectors(view, rows)
     return vectors if items.bias is None else torch.cat([vectors, vectors.new_ones(len(vectors), 1)], dim=1)

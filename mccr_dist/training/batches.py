@@ -99,7 +99,7 @@ class BatchMaker:
         ]
 
     def _softmax(self, targets: np.ndarray, correction: np.ndarray, seeds: dict[Side, Frontier]) -> SharedNegatives:
-        users, items = (seeds[side].positions[self.edges.ends[side]] for side in SIDES)
+        users, items = (seeds[side].positions.take(self.edges.ends[side]) for side in SIDES)
         rated = np.flatnonzero((users >= 0) & (items >= 0) & (items < len(correction)))
         return SharedNegatives(
             Pairs.of(users[targets], items[targets], len(seeds["user"]), len(seeds["item"])),

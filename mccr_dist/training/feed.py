@@ -54,7 +54,8 @@ class Feed:
             self._maker((step * self.per_step + slot) % self._graph.info.shards).make(step, slot)
             for slot in range(self._ranks.rank, self.per_step, self._ranks.size)
         ]
-        return to_device(batches, self._ranks.device), time.perf_counter() - started
+        device = self._ranks.device
+        return batches if device.type == "cpu" else to_device(batches, device), time.perf_counter() - started
 
     def _maker(self, index: int) -> BatchMaker:
         if index not in self._makers:

@@ -11,7 +11,7 @@ import torch
 from mccr_dist.config import Job
 from mccr_dist.errors import Stopped, TrainingError
 from mccr_dist.graph.shards import GraphStore
-from mccr_dist.model.device import torch_threads
+from mccr_dist.model.device import denormals_flushed, torch_threads
 from mccr_dist.model.encoder import Encoder
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
 from mccr_dist.params.service import ParameterService
@@ -51,7 +51,7 @@ class Trainer:
         reuse_freed_memory()
         self._restore()
         threads = torch.get_num_threads()
-        with torch_threads(max(threads - 1, 1)):  # of several threads, one samples
+        with torch_threads(max(threads - 1, 1)), denormals_flushed():  # of several threads, one samples
             while not self.progress.finished:
                 self._run_phase(ahead=threads > 1 or self._ranks.device.type == "cuda")
         self._pusher.wait()

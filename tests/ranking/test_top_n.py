@@ -232,7 +232,7 @@ class TestReadOnlyInstall:
     def load(self, tmp_path, monkeypatch):
         """Load a compiled function afresh. Plain files block the usual cache folders, even for root."""
         source = tmp_path / "doubling.py"
-        source.write_text("from mccr_dist.ranking.jit import cached_jit\n@cached_jit\ndef double(x): return 2 * x\n")
+        source.write_text("from mccr_dist.jit import cached_jit\n@cached_jit\ndef double(x): return 2 * x\n")
         for blocked in ("__pycache__", "home"):
             (tmp_path / blocked).touch()
         monkeypatch.setenv("HOME", str(tmp_path / "home"))

@@ -11,13 +11,13 @@ from typing import Any
 import numba
 
 
-def cached_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def cached_jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     """Compile `function` at its first call, to run without the GIL.
 
     The code is kept in Numba's usual places (`NUMBA_CACHE_DIR`, `__pycache__`, the user's cache folder) or, where none
     is writable, in a private temporary folder. Failing that too, each process compiles for itself.
     """
-    jit = numba.njit(nogil=True, cache=True)
+    jit = numba.njit(nogil=True, cache=True, **options)
     with contextlib.suppress(RuntimeError):
         return jit(function)
     configured = numba.config.CACHE_DIR
@@ -25,9 +25,14 @@ def cached_jit(function: Callable[..., Any]) -> Callable[..., Any]:
         numba.config.CACHE_DIR = str(_private_folder())
         return jit(function)
     except (OSError, RuntimeError):
-        return numba.njit(nogil=True)(function)
+        return numba.njit(nogil=True, **options)(function)
     finally:
         numba.config.CACHE_DIR = configured
+
+
+def cached_fast_jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`cached_jit`, free to reorder sums so that they vectorise. NaN and infinity still carry through."""
+    return cached_jit(function, fastmath={"reassoc", "contract"}, error_model="numpy")
 
 
 def _private_folder() -> Path:
