@@ -129,7 +129,7 @@ class Encoder(nn.Module, ABC):
         table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)
         if self.settings.init == "xavier":
             nn.init.xavier_uniform_(table)
-        else:
+        elif not table.is_meta:  # on a blank encoder, normal_ would spend seconds importing torch's compiler
             nn.init.normal_(table, std=self.settings.init)
         self.tables[f"{side}_{name}"] = nn.Parameter(table)
 

@@ -1,0 +1,60 @@
+"""Running the `mccr` command for a benchmark, with its time and its peak memory over all its processes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+SAMPLE_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`gib` is the peak of the processes' summed proportional set sizes, which counts shared pages once."""
+
+    seconds: float
+    gib: float
+
+
+def mccr(*arguments: object, threads: int | None = None, **settings: object) -> Measured:
+    """Keywords are job keys, with `__` for the dot."""
+    command = [sys.executable, "-m", "mccr_dist", *map(str, arguments)]
+    for key, value in settings.items():
+        command += ["--set", f"{key.replace('__', '.')}={value}"]
+    limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
+    started, peak = time.perf_counter(), 0
+    with subprocess.Popen(command, stdout=sys.stderr, env=os.environ | limits) as process:
+        while process.returncode is None:
+            peak = max(peak, _memory(process.pid))
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(SAMPLE_SECONDS)
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}")
+    return Measured(time.perf_counter() - started, peak / 2**30)
+
+
+def published_metrics(output: Path) -> dict[str, Any]:
+    run = json.loads((output / "latest.json").read_text())["run"]
+    return json.loads((output / "runs" / run / "metrics.json").read_text())
+
+
+def score_on_test(output: Path, data: Path) -> dict[str, float]:
+    """The published lists against `data`/test.parquet, by the independent scorer that lies beside the data sets."""
+    scorer = data.parents[1] / "score_topn.py"
+    return json.loads(subprocess.run([sys.executable, scorer, output, data], stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _memory(pid: int) -> int:
+    total = 0
+    with suppress(psutil.Error):
+        for process in (root := psutil.Process(pid), *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                total += process.memory_full_info().pss
+    return total
