@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mccr_dist.config import Job
-from mccr_dist.config.loading import flatten, merge
+from mccr_dist.config.loading import flatten
 from mccr_dist.config.variants import short_settings, variant_settings
 from mccr_dist.errors import InputError
 from mccr_dist.graph.shards import GraphStore
@@ -94,11 +94,9 @@ def _variant_job(asked: Mapping[str, Any], base: Job, variant: str) -> Job:
     changes = variant_settings(variant)
     for key in flatten(changes):
         if key.startswith(_DECIDE_THE_TRUTH) and key != "split.drop_share":
-            raise InputError(
-                f"Variant {variant} sets {key}, which all rows must share. Set it for the job, with --set."
-            )
+            raise InputError(f"Variant {variant} sets {key}, which all rows must share. Give it with --set.")
     # A run's job.yaml spells out every key, which would leave another preset nothing to decide.
-    own = short_settings(base) if flatten(merge(asked)).keys() >= set(flatten(base.model_dump())) else asked
+    own = short_settings(base) if asked.keys() >= Job.model_fields.keys() else asked
     try:
         job = trial_job(own, {"split": base.split.model_dump(mode="json")}, changes)
         require_readable(job)
@@ -113,7 +111,7 @@ def _with(job: Job, changes: Mapping[str, Any]) -> Job:
 
 def _baseline(name: str, job: Job, graph: GraphStore, most_users: int) -> tuple[Row, int]:
     """Neither depends on the seed, so each is run once."""
-    from mccr_dist.evaluation.baselines import best_ease, tally_baseline
+    from mccr_dist.pipeline.baselines import best_ease, tally_baseline
 
     started, settings = time.perf_counter(), {}
     if name == "ease":

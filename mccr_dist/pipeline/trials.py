@@ -135,12 +135,18 @@ def open_workbench(job: Job, emit: Emit) -> Iterator[Workbench]:
             if not output.exists():
                 stack.callback(output.remove_empty_folders)
             scratch = output / f".trials-{secrets.token_hex(4)}"
-            stack.callback(scratch.remove)
+            stack.callback(_remove_all, scratch)
         else:
             scratch = Location.of(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-trials-")))
         write_manifest(scratch / "trials.json", {"started": now()})  # the engine checks that every node sees the folder
         engine = stack.enter_context(open_engine(job.model_copy(update={"output": scratch.uri}), emit))
         yield Workbench(scratch, engine, emit, stop)
+
+
+def _remove_all(scratch: Location) -> None:
+    for name in scratch.files():
+        (scratch / name).remove()
+    scratch.remove_empty_folders()
 
 
 def _truth_of_shard(index: int, graph: GraphStore) -> Truth:
@@ -169,7 +175,7 @@ def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str) ->
     except Exception as error:
         return _failure(error)
     finally:
-        run.root.remove()
+        run.remove()
     validation = metrics["validation"]
     cost = {"steps": metrics["training"]["steps"], "seconds": time.perf_counter() - started}
     return Outcome(with_amplification(validation["systems"]["model"], validation["bias"]["model"]) | cost)

@@ -31,9 +31,8 @@ def best_ease(graph: GraphStore, max_items: int, most_users: int) -> tuple[float
     """Climb `EASE_L2` until both neighbours have a lower validation NDCG@20."""
     tallies: dict[int, ListTally] = {}
     counts, best = graph.item_degrees(False)[:, -1], EASE_L2.index(_FIRST_L2)
-    while untried := [
-        place for place in (best, best + 1, best - 1) if 0 <= place < len(EASE_L2) and place not in tallies
-    ]:
+    places = range(len(EASE_L2))
+    while untried := [place for place in (best, best + 1, best - 1) if place in places and place not in tallies]:
         tallies[untried[0]] = tally_baseline(graph, fit_ease(graph, EASE_L2[untried[0]], max_items), most_users)
         best = max(tallies, key=lambda place: tallies[place].figures(counts)["ndcg@20"])
     return EASE_L2[best], tallies[best]
