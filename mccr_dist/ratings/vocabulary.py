@@ -97,7 +97,9 @@ def candidates(role: str, names: Sequence[str]) -> list[int]:
 def why_not_a_criterion(name: str) -> str | None:
     """What the name says that the column is, if not a rating."""
     parts = words(name)
-    if not parts or parts == ("x",):
+    if not parts:
+        return "no name"
+    if parts == ("x",):
         return "an index"
     if criterion_name(name) in CRITERIA:
         return None
