@@ -29,6 +29,10 @@ class StorageError(MccrError):
     """Storage stayed unreachable, or is full."""
 
 
+class RunTaken(MccrError):
+    """Another driver is working on the same run."""
+
+
 class DamagedFile(MccrError):
     """A stored file is missing, cut short or fails its checksum."""
 

@@ -2,14 +2,27 @@
 
 import json
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mccr_dist import columns
 from mccr_dist.cli import options
 from mccr_dist.cli.tables import print_table
-from mccr_dist.errors import InputError
+from mccr_dist.errors import DamagedFile, InputError
+
+if TYPE_CHECKING:
+    from mccr_dist.store import Location
+
+Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="A custom S3 endpoint; or set AWS_ENDPOINT_URL.")]
+
+
+def _folder(output: str, endpoint_url: str | None) -> "Location":
+    from mccr_dist.config import build_job
+    from mccr_dist.store import Location
+
+    return Location.of(output, build_job({"storage.endpoint_url": endpoint_url}).storage)
 
 
 def show(
@@ -18,11 +31,12 @@ def show(
     top_n: Annotated[int | None, typer.Option("--top-n", "-n", help="How many items; by default all stored.")] = None,
     run_id: Annotated[str | None, typer.Option(help="A run other than the published one.")] = None,
     as_json: options.Json = False,
+    endpoint_url: Endpoint = None,
 ) -> None:
     """Print a user's list."""
     from mccr_dist.recommender import Recommender
 
-    recommender = Recommender.load(output, run_id)
+    recommender = Recommender.load(output, run_id, endpoint_url=_folder(output, endpoint_url).settings.endpoint_url)
     table = recommender.recommend([user], recommender.top_n if top_n is None else top_n, unknown_users="error")
     names = recommender.item_names(table[columns.ITEM].to_pylist())
     if any(names):
@@ -36,24 +50,32 @@ def show(
     print_table(shown, (row.values() for row in table.select(shown).to_pylist()))
 
 
-def runs(output: options.Folder, as_json: options.Json = False) -> None:
+def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: Endpoint = None) -> None:
     """List the runs in an output folder, oldest first."""
-    from mccr_dist.store import Location
+    from mccr_dist.pipeline.opening import MANIFESTS, is_done
     from mccr_dist.store.lease import state_of
     from mccr_dist.store.publishing import published
     from mccr_dist.store.runs import all_runs
 
-    location = Location.of(output)
-    found, current, rows = all_runs(location), published(location), []
+    def readable(read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except DamagedFile as error:
+            print(f"warning: {error}", file=sys.stderr)
+            return None
+
+    location = _folder(output, endpoint_url)
+    found, current, rows = all_runs(location), readable(lambda: published(location)), []
     if not found:
         raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
     for run in found:
-        metrics = run.metrics() or {}
+        metrics = readable(run.metrics) or {}
         rows.append(
             {
                 "run": run.id,
                 "started": (run.record() or {})["started"][:19] + "Z",
                 "state": "published" if run == current else state_of(run),
+                "done": next((stage for stage in reversed(MANIFESTS) if is_done(run, stage)), None),
                 "ratings": metrics.get("input", {}).get("ratings"),
                 "users": metrics.get("lists", {}).get("users"),
                 "ndcg@20": metrics.get("validation", {}).get("systems", {}).get("model", {}).get("ndcg@20"),
@@ -68,8 +90,9 @@ def runs(output: options.Folder, as_json: options.Json = False) -> None:
 def rollback(
     output: options.Folder,
     to: Annotated[str | None, typer.Option("--to", "--run-id", metavar="ID", help="The run to publish.")] = None,
+    endpoint_url: Endpoint = None,
 ) -> None:
     """Point latest.json at the run that was published before, or at the one named."""
-    from mccr_dist.store import Location, publishing
+    from mccr_dist.store import publishing
 
-    print(f"Published run {publishing.rollback(Location.of(output), to).id}")
+    print(f"Published run {publishing.rollback(_folder(output, endpoint_url), to).id}")

@@ -16,6 +16,6 @@ class StorageSettings(Section):
     @field_validator("endpoint_url")
     @classmethod
     def _holds_no_secret(cls, url: str | None) -> str | None:
-        if url and "@" in url:
+        if url and ("@" in url or "?" in url):
             raise ValueError("must not hold credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead")
         return url

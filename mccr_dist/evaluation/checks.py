@@ -53,7 +53,7 @@ def run_checks(metrics: Metrics, previous: Metrics | None, settings: CheckSettin
 
 
 _OFF = Check(None, "turned off")
-_FIRST = Check(None, "no run is published yet")
+_FIRST = Check(None, "no published run to compare with")
 
 
 def _valid_lists(metrics: Metrics, settings: CheckSettings) -> Check:
@@ -108,7 +108,7 @@ def _input_size(metrics: Metrics, previous: Metrics | None, settings: CheckSetti
         return _FIRST
     ratings, before = metrics["input"]["ratings"], previous["input"]["ratings"]
     return Check(
-        ratings >= (1 - settings.max_input_shrink) * before,
+        (before - ratings) / before <= settings.max_input_shrink,
         f"the input has {ratings:,} ratings against {before:,} in the published run "
         f"(checks.max_input_shrink is {settings.max_input_shrink:g})",
     )

@@ -11,6 +11,8 @@ from mccr_dist.errors import DamagedFile
 from mccr_dist.store import Location
 from mccr_dist.store.formats import Arrays, read_arrays, read_manifest, write_arrays, write_manifest
 
+_PART_FILES = re.compile(r"part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors)|\..*\.partial")
+
 
 @dataclass(frozen=True)
 class Part:
@@ -77,8 +79,10 @@ class Checkpoints:
         kept = [number for number in self.versions() if number <= newest][-last:]
         for number in self._begun():
             if number < newest and number not in (*kept, best):
-                (self._folder(number) / "manifest.json").remove()
-                self._folder(number).remove()
+                folder = self._folder(number)
+                for name in ("manifest.json", *filter(_PART_FILES.fullmatch, folder.children())):
+                    (folder / name).remove()
+                folder.remove_empty_folders()
 
     def _begun(self) -> list[int]:
         return [int(name[1:]) for name in self.folder.children() if re.fullmatch(r"v\d{8}", name)]

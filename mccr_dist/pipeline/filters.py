@@ -8,10 +8,12 @@ import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.config import Job
+from mccr_dist.config.serving import UnknownUsers
 from mccr_dist.errors import InputError
 from mccr_dist.graph.shards import GraphStore
 from mccr_dist.ratings import read_ids
 from mccr_dist.store import Location
+from mccr_dist.store.lists import typed_users, unknown_users_error
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class Filters:
         found = cls(
             ids(lists.allow_items, columns.ITEM), ids(lists.deny_items, columns.ITEM), ids(lists.users, columns.USER)
         )
-        if found.users is not None and not len(found.users):
-            raise InputError(f"lists.users names {lists.users}, which holds no id. Fill it, or remove the setting.")
+        for key, uri, given in (("allow_items", lists.allow_items, found.allow), ("users", lists.users, found.users)):
+            if given is not None and not len(given):
+                raise InputError(f"lists.{key} names {uri}, which holds no id. Fill it, or remove the setting.")
         return found
 
     def candidates(self, graph: GraphStore) -> np.ndarray:
@@ -45,6 +48,33 @@ class Filters:
                 "as in the ratings."
             )
         return np.flatnonzero(kept)
+
+    def audience(self, graph: GraphStore, policy: UnknownUsers) -> tuple[pa.Array | None, pa.Array]:
+        """The known users to score (None for all), and the unknown ones who get the fallback list."""
+        nobody = pa.array([], pa.string())
+        if self.users is None:
+            return None, nobody
+        known = pc.is_in(self.users, pa.chunked_array([graph.user_ids(index) for index in range(graph.info.shards)]))
+        unknown = self.users.filter(pc.invert(known))
+        if len(unknown) and policy == "error":
+            raise unknown_users_error(unknown, "Correct lists.users, or set lists.unknown_users to fallback or skip.")
+        if len(unknown) == len(self.users) and policy == "skip":
+            raise unknown_users_error(unknown, "That leaves nobody to score. Check the ids in lists.users.")
+        if policy == "skip":
+            return self.users.filter(known), nobody
+        typed_users(unknown, pa.type_for_alias(graph.info.user_type))
+        return self.users.filter(known), unknown
+
+    def review(self, graph: GraphStore, policy: UnknownUsers) -> list[str]:
+        """Refuse what the recommend stage would, before any training. Returns the warnings."""
+        self.candidates(graph)
+        wanted, _ = self.audience(graph, policy)
+        warnings = []
+        if self.users is not None and wanted is not None and (unknown := len(self.users) - len(wanted)):
+            warnings.append(f"{unknown:,} users in lists.users have no ratings; the policy for them is {policy}")
+        if self.deny and not pc.any(pc.is_in(graph.items[columns.ITEM], self.deny)).as_py():
+            warnings.append("no id in lists.deny_items is a rated item; check that they are spelled as in the ratings")
+        return warnings
 
 
 def require_rankable(job: Job, views: list[str]) -> None:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.config.model import ModelSettings
+from mccr_dist.config.stored import upgraded
 from mccr_dist.errors import InputError
 from mccr_dist.graph.shards import GraphInfo, GraphStore
 from mccr_dist.model.build import blank_encoder, new_encoder, trained_encoder
@@ -52,7 +53,7 @@ class ModelStore:
         content = read_manifest(self.run / "model/manifest.json")
         if content is None:
             raise InputError(f"Run {self.run.id} has no model. Run `mccr train` first.")
-        return ModelInfo(**content)
+        return ModelInfo(**content | {"settings": upgraded({"model": content["settings"]})["model"]})
 
     def commit(self, info: ModelInfo) -> None:
         write_manifest(self.run / "model/manifest.json", asdict(info))

@@ -1,14 +1,17 @@
 """Starting a run or taking one up again: its settings are fixed and its input files pinned when it first starts."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.loading import flatten, parse_job
+from mccr_dist.config.stored import upgraded
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.monitoring.events import Stage
 from mccr_dist.store import Location, SourceFile, list_inputs
-from mccr_dist.store.formats import write_manifest
+from mccr_dist.store.formats import FORMAT, write_manifest
+from mccr_dist.store.publishing import read_pointer
 from mccr_dist.store.runs import RunFolder, now
 
 # The file whose presence says that a stage is done.
@@ -49,6 +52,8 @@ class Inputs:
             found = list_inputs(Location.of(uris[key], job.storage)) if key in uris else []
             own = (f"{output}/runs/", f"{output}/latest.json")
             files[key] = [file for file in found if not file.location.uri.startswith(own)]
+            if found and not files[key]:
+                raise InputError(f"{uris[key]} holds nothing but this job's own output. Give the ratings as {key}.")
         return cls(files)
 
     @classmethod
@@ -73,12 +78,21 @@ class Inputs:
 def output_of(job: Job) -> Location:
     if not job.output:
         raise InputError("No output is set. Pass --output DIR, or put `output:` in the job file.")
-    return Location.of(job.output, job.storage)
+    output = Location.of(job.output, job.storage)
+    if not (output.is_local or output.is_s3):
+        raise InputError(f"The output {output} cannot be replaced atomically. Use a local folder or s3://BUCKET/KEY.")
+    return output
+
+
+def require_publishable(output: Location) -> None:
+    """Refuse a `latest.json` of another program or a later release. One that is cut short will be replaced."""
+    with suppress(DamagedFile):
+        read_pointer(output)
 
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:
     try:
-        return parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml"))
+        return upgraded(parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml")))
     except FileNotFoundError as error:
         raise DamagedFile(f"{run / 'job.yaml'} is missing. Restore it, or start a new run.") from error
 
@@ -87,19 +101,25 @@ def stored_job(run: RunFolder) -> Job:
     return build_job(stored_settings(run))
 
 
+def store_job(run: RunFolder, job: Job) -> None:
+    """Without the run id and `force`, so that the file starts a new, checked run where it is used as a job file."""
+    reusable = job.model_copy(update={"run_id": None, "force": False})
+    (run / "job.yaml").write_bytes(f"# mccr-dist job, format {FORMAT}\n{reusable.to_yaml()}".encode())
+
+
 def is_done(run: RunFolder, stage: Stage) -> bool:
     return (run / MANIFESTS[stage]).exists()
 
 
 def resolved(job: Job, run_id: str) -> Job:
-    """The job as it is stored: with its run id, and with paths that mean the same from any working folder."""
+    """The job with its run id, and with paths that mean the same from any working folder."""
     uris = {"input.uri" if key == "input" else key: uri for key, uri in job.uris().items()}
     absolute = {key: Location.of(uri).uri for key, uri in uris.items()}
     return build_job(job.model_dump(mode="json"), absolute, {"run_id": run_id})
 
 
 def create(run: RunFolder, job: Job, inputs: Inputs, refreshes: str | None) -> None:
-    (run / "job.yaml").write_bytes(job.to_yaml().encode())
+    store_job(run, job)
     pins = {
         key: [{"uri": file.location.uri, "size": file.size, "stamp": file.stamp} for file in files]
         for key, files in inputs.files.items()
@@ -123,9 +143,18 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
         )
 
 
+def split_change(job: Job, source: RunFolder) -> str | None:
+    """The setting, if any, by which this job's validation rows could be among the source's training rows."""
+    before = stored_job(source)
+    if before.split_seed != job.split_seed:
+        return "seed"
+    deciding = ("kind", "share", "last", "balance_floor")
+    return next((f"split.{key}" for key in deciding if getattr(before.split, key) != getattr(job.split, key)), None)
+
+
 def _under(key: str, names: tuple[str, ...]) -> bool:
     return any(key == name or key.startswith(f"{name}.") for name in names)
 
 
 def _stage_of(key: str) -> Stage:
-    return next(stage for stage, names in _SETTINGS_OF.items() if _under(key, names))
+    return next((stage for stage, names in _SETTINGS_OF.items() if _under(key, names)), "prepare")

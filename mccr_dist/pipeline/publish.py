@@ -1,5 +1,6 @@
 """The last stage: metrics.json, the checks, the report, and then latest.json."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -7,11 +8,12 @@ import pyarrow as pa
 
 from mccr_dist import columns
 from mccr_dist.config import Job
-from mccr_dist.errors import DamagedFile, HeldBack, MccrError
+from mccr_dist.errors import DamagedFile, HeldBack, InputError, MccrError
 from mccr_dist.evaluation.checks import Metrics, run_checks
 from mccr_dist.graph.shards import GraphStore
 from mccr_dist.monitoring.events import Checked, Emit, Notice
-from mccr_dist.pipeline.opening import MANIFESTS
+from mccr_dist.pipeline.opening import MANIFESTS, stored_job
+from mccr_dist.pipeline.report import write_report
 from mccr_dist.store import publishing
 from mccr_dist.store.formats import read_manifest, read_table, write_manifest
 from mccr_dist.store.lists import part_name
@@ -46,20 +48,25 @@ def gather_metrics(job: Job, run: RunFolder) -> Metrics:
 
 def publish(job: Job, run: RunFolder, emit: Emit) -> None:
     metrics = gather_metrics(job, run)
-    previous = change = None
     try:
-        if (current := publishing.published(run.output)) == run and run.metrics():
-            emit(Notice(f"run {run.id} is already published"))
-            return
-        previous, change = (current.metrics(), _change(current, run)) if current else (None, None)
+        pointer = publishing.read_pointer(run.output)
     except DamagedFile as error:
-        emit(Notice(f"the published run cannot be compared with: {error}", warning=True))
+        pointer = None
+        emit(Notice(f"no run to compare with, and latest.json will be replaced: {error}", warning=True))
+    current = RunFolder(run.output, pointer["run"]) if pointer else None
+    if pointer and current == run and "checks" in (run.metrics() or {}):
+        since = f"run {run.id} has been published since {pointer['published'][:19]}Z"
+        emit(Notice(f"{since}, so nothing new was made; new lists need a new run id", warning=True))
+        return _tidy(job, run, emit)
+    previous, change = _compared(current, run, emit) if current and current != run else (None, None)
     checks = run_checks(metrics, previous, job.checks)
     failed = [f"{name}: {check.detail}" for name, check in checks.items() if check.passed is False]
     metrics["lists"]["change"] = change
     metrics |= {"checks": {name: asdict(check) for name, check in checks.items()}, "forced": bool(failed) and job.force}
     write_manifest(run / "metrics.json", metrics)
+    write_report(run, metrics, emit)
     emit(Checked({name: check.passed is not False for name, check in checks.items()}))
+    publishing.require_not_older(run, (run.record() or {})["started"], pointer)
     if failed and not job.force:
         raise HeldBack(
             f"Run {run.id} was held back, and latest.json is unchanged. {'; '.join(failed)}. "
@@ -69,6 +76,24 @@ def publish(job: Job, run: RunFolder, emit: Emit) -> None:
         emit(Notice(f"publishing by force, in spite of {failure}", warning=True))
     publishing.publish(run)
     _tidy(job, run, emit)
+
+
+def _compared(current: RunFolder, run: RunFolder, emit: Emit) -> tuple[Metrics | None, dict[str, Any] | None]:
+    """The published run's figures, and the change since its lists. Damage to one part turns off no check."""
+    previous = change = None
+    with suppress(DamagedFile):
+        previous = current.metrics()
+    try:
+        if not _is_whole(previous):
+            previous = gather_metrics(stored_job(current), current)
+        change = _change(current, run)
+    except (DamagedFile, InputError) as error:
+        emit(Notice(f"the published run {current.id} cannot be compared with in full: {error}", warning=True))
+    return previous if _is_whole(previous) else None, change
+
+
+def _is_whole(metrics: Metrics | None) -> bool:
+    return metrics is not None and {"input", "validation"} <= metrics.keys()
 
 
 def _tidy(job: Job, run: RunFolder, emit: Emit) -> None:

@@ -21,7 +21,7 @@ from mccr_dist.pipeline.inference import Scorer, load_scorer
 from mccr_dist.pipeline.list_tables import fallback_table, personal_table
 from mccr_dist.pipeline.models import ModelStore
 from mccr_dist.store.formats import write_arrays, write_manifest, write_table
-from mccr_dist.store.lists import for_strangers, part_name, unknown_users_error
+from mccr_dist.store.lists import for_strangers, part_name
 from mccr_dist.store.runs import RunFolder
 
 _GROUP_ROWS = 1 << 17
@@ -40,7 +40,7 @@ def recommend(context: Context, filters: Filters) -> None:
     started = time.perf_counter()
     job, run, graph, models = context.job, context.run, context.graph, ModelStore(context.run)
     candidates = filters.candidates(graph)
-    wanted, strangers = _who(context, filters.users)
+    wanted, strangers = filters.audience(graph, job.lists.unknown_users)
     scorer = load_scorer(context.engine, models, "final", models.info(), context.service)
     scorer = scorer.ranking(job.lists, candidates)
     write_arrays(run / "candidates.safetensors", {"items": candidates})
@@ -79,22 +79,6 @@ def recommend(context: Context, filters: Filters) -> None:
         "seconds": time.perf_counter() - started,
     }
     write_manifest(run / "topn/_manifest.json", manifest)
-
-
-def _who(context: Context, asked: pa.Array | None) -> tuple[pa.Array | None, pa.Array]:
-    """The known users to score (None for all), and the unknown ones who get the fallback list."""
-    nobody = pa.array([], pa.string())
-    if asked is None:
-        return None, nobody
-    known = pc.is_in(asked, pa.chunked_array([context.graph.user_ids(index) for index in context.shards]))
-    unknown, policy = asked.filter(pc.invert(known)), context.job.lists.unknown_users
-    if len(unknown) and policy == "error":
-        raise unknown_users_error(unknown, "Correct lists.users, or set lists.unknown_users to fallback or skip.")
-    if len(unknown):
-        context.warn(f"{len(unknown):,} users in lists.users have no ratings; the policy for them is {policy}")
-    if len(unknown) == len(asked) and policy == "skip":
-        raise unknown_users_error(unknown, "That leaves nobody to score. Check the ids in lists.users.")
-    return asked.filter(known), unknown if policy == "fallback" else nobody
 
 
 def _write_shard(

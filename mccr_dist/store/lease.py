@@ -8,29 +8,42 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from mccr_dist.errors import HeldBack, InputError, MccrError, Stopped
+from mccr_dist.errors import DamagedFile, HeldBack, MccrError, RunTaken, Stopped
 from mccr_dist.store.formats import FORMAT, read_manifest
-from mccr_dist.store.location import to_json
+from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder
 
-HEARTBEAT_SECONDS = 10
-EXPIRY_SECONDS = 45
+HEARTBEAT_SECONDS = 10.0
+EXPIRY_SECONDS = 45.0
 # Retention is more careful than a retry: it also spares a run whose driver has merely lost storage for a while.
 ABANDONED_SECONDS = 3600
+# A heartbeat or a last word is not worth holding up an exit for.
+_BRIEF_RETRY_SECONDS = 3
 
 log = logging.getLogger(__name__)
+_held_here: set[str] = set()
 
 
 def _host() -> str:
-    """What process ids are relative to. Containers may share a host name."""
-    namespace = Path("/proc/self/ns/pid")
-    return f"{socket.gethostname()}/{namespace.stat().st_ino if namespace.exists() else 0}"
+    """What process ids are relative to. Containers and cloned machines may share a host name."""
+    namespace, boot = Path("/proc/self/ns/pid"), Path("/proc/sys/kernel/random/boot_id")
+    if not (namespace.exists() and boot.exists()):
+        return socket.gethostname()
+    return f"{socket.gethostname()}/{boot.read_text()[:8]}/{namespace.stat().st_ino}"
+
+
+def _status(run: RunFolder) -> dict[str, Any] | None:
+    try:
+        return read_manifest(run / "status.json")
+    except DamagedFile:
+        return None
 
 
 def _is_alive(status: dict[str, Any], expiry: float) -> bool:
@@ -38,6 +51,8 @@ def _is_alive(status: dict[str, Any], expiry: float) -> bool:
         return False
     if status["host"] != _host():
         return time.time() - status["heartbeat"] < expiry
+    if status["pid"] == os.getpid():
+        return status["token"] in _held_here
     try:
         process = psutil.Process(status["pid"])
         return process.status() != psutil.STATUS_ZOMBIE and process.create_time() < status["heartbeat"] + 2
@@ -47,7 +62,7 @@ def _is_alive(status: dict[str, Any], expiry: float) -> bool:
 
 def state_of(run: RunFolder, expiry: float = EXPIRY_SECONDS) -> str:
     """`running`, `finished`, `held_back`, `stopped`, `failed`, or `killed` where the driver died without a word."""
-    status = read_manifest(run / "status.json")
+    status = _status(run)
     if status is None or (status["state"] == "running" and not _is_alive(status, expiry)):
         return "killed"
     return status["state"]
@@ -55,59 +70,71 @@ def state_of(run: RunFolder, expiry: float = EXPIRY_SECONDS) -> str:
 
 class Lease:
     def __init__(self, run: RunFolder) -> None:
-        self._run, self._file, self._token = run, run / "status.json", secrets.token_hex(8)
+        self._run, self._file, self.token = run, run / "status.json", secrets.token_hex(8)
 
     def acquire(self) -> None:
         """Take the run. A driver on another machine is given until its heartbeat expires to show that it lives."""
-        seen = read_manifest(self._file)
+        seen = _status(self._run)
         deadline = time.monotonic() + EXPIRY_SECONDS
+        if seen and _is_alive(seen, EXPIRY_SECONDS) and seen["host"] != _host():
+            log.warning("waiting up to %g s to see whether the driver on %s is alive", EXPIRY_SECONDS, seen["host"])
         while seen and _is_alive(seen, EXPIRY_SECONDS) and time.monotonic() < deadline:
-            if seen["host"] == _host() or read_manifest(self._file) != seen:
-                raise self._taken()
-            time.sleep(1)
-        self._write("running", seen["token"] if seen else None)
+            if seen["host"] == _host() or _status(self._run) != seen:
+                raise self._taken(seen)
+            time.sleep(HEARTBEAT_SECONDS / 10)
+        self._write(self._file, "running", seen["token"] if seen else None)
 
-    def renew(self, state: str = "running") -> None:
-        self._write(state, self._token)
+    def renew(self) -> None:
+        """Raises RunTaken where another driver has taken this one for dead."""
+        self._write(self._file, "running", self.token)
 
-    def _write(self, state: str, holder: str | None) -> None:
+    def record(self, state: str) -> None:
+        """Write the state if that can be done soon."""
+        seconds = min(self._file.settings.retry_seconds, _BRIEF_RETRY_SECONDS)
+        briefly = replace(self._file, settings=self._file.settings.model_copy(update={"retry_seconds": seconds}))
+        try:
+            self._write(briefly, state, self.token)
+        except (MccrError, OSError) as error:
+            log.warning("the run's status could not be written: %s", error)
+
+    def _write(self, file: Location, state: str, holder: str | None) -> None:
         def change(current: bytes | None) -> bytes:
-            if current and json.loads(current)["token"] not in (holder, self._token):
-                raise self._taken()
-            owner = {"token": self._token, "host": _host(), "pid": os.getpid()}
-            return to_json({"format": FORMAT, "state": state, "heartbeat": time.time(), **owner})
+            with suppress(ValueError, KeyError, TypeError):  # a damaged file names no holder
+                if (status := json.loads(current or b""))["token"] not in (holder, self.token):
+                    raise self._taken(status)
+            owner = {"host": _host(), "pid": os.getpid()} if state == "running" else {}
+            return to_json({"format": FORMAT, "state": state, "heartbeat": time.time(), "token": self.token, **owner})
 
-        self._file.update(change)
+        file.update(change)
 
-    def _taken(self) -> InputError:
-        return InputError(f"Another process is working on run {self._run.id}. Wait for it, or use another --run-id.")
+    def _taken(self, status: dict[str, Any]) -> RunTaken:
+        who = f" ({status['pid']} on {status['host'].partition('/')[0]})" if "host" in status else ""
+        return RunTaken(f"Another process{who} has taken run {self._run.id}. Wait for it, or use another --run-id.")
 
 
 @contextmanager
 def leased(run: RunFolder) -> Iterator[Lease]:
     """Hold the run while the block runs, and record how it ended."""
     lease, ended = Lease(run), threading.Event()
-    lease.acquire()
-
-    def record(state: str) -> None:
-        try:
-            lease.renew(state)
-        except (MccrError, OSError) as error:
-            log.warning("the run's status could not be written: %s", error)
 
     def beat() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
-            record("running")
+            lease.record("running")
 
-    heart = threading.Thread(target=beat, name="heartbeat", daemon=True)
-    heart.start()
-    state = "finished"
+    _held_here.add(lease.token)
     try:
-        yield lease
-    except BaseException as error:
-        state = {HeldBack: "held_back", Stopped: "stopped", KeyboardInterrupt: "stopped"}.get(type(error), "failed")
-        raise
+        lease.acquire()
+        heart = threading.Thread(target=beat, name="heartbeat", daemon=True)
+        heart.start()
+        state = "finished"
+        try:
+            yield lease
+        except BaseException as error:
+            state = {HeldBack: "held_back", Stopped: "stopped", KeyboardInterrupt: "stopped"}.get(type(error), "failed")
+            raise
+        finally:
+            ended.set()
+            heart.join()
+            lease.record(state)
     finally:
-        ended.set()
-        heart.join()
-        record(state)
+        _held_here.discard(lease.token)

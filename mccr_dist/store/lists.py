@@ -29,15 +29,20 @@ def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa
     return found
 
 
-def for_strangers(fallback: pa.Table, users: pa.Array) -> pa.Table:
-    """The fallback list once for each user, given as strings."""
-    kind = fallback.schema.field(columns.USER).type
+def typed_users(users: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Ids given as strings, in the type of the run's own."""
     try:
         typed = users.cast(kind)
     except pa.ArrowInvalid:
         typed = None
     if typed is None or not typed.cast(pa.string()).equals(users):
         raise InputError(f"The user ids of this run are of type {kind}, and some of those asked for are not.")
+    return typed
+
+
+def for_strangers(fallback: pa.Table, users: pa.Array) -> pa.Table:
+    """The fallback list once for each user, given as strings."""
+    typed = typed_users(users, fallback.schema.field(columns.USER).type)
     rows = np.arange(len(users) * len(fallback))
     repeated = fallback.take(rows % max(len(fallback), 1))
     return repeated.set_column(0, columns.USER, typed.take(rows // max(len(fallback), 1)))

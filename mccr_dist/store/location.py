@@ -4,6 +4,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,8 @@ from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.store.retry import s3_answer, with_retries
 
 T = TypeVar("T")
+# KEY@ or KEY:SECRET@, where the secret may hold slashes.
+_CREDENTIALS = re.compile(r"[^/]*@|[^/]*:.*@")
 
 
 @dataclass(frozen=True)
@@ -37,8 +40,11 @@ class Location:
         protocol, remote, rest = text.partition("://")
         if not remote:
             text = os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - a link keeps its own name
-        elif "@" in rest.split("/")[0]:
-            raise InputError(f"A {protocol}:// URI must not hold credentials. Pass them in the environment.")
+        elif _CREDENTIALS.match(rest) or (protocol.startswith("http") and "?" in rest):
+            raise InputError(
+                f"A {protocol}:// URI must not hold credentials or a signed query, since job.yaml would keep them. "
+                "Use s3://BUCKET/KEY, with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in the environment."
+            )
         elif protocol not in fsspec.available_protocols():
             raise InputError(f"{text} has an unknown scheme. Use a local path or s3://BUCKET/KEY.")
         return cls(text.rstrip("/") or "/", settings or StorageSettings())
@@ -57,18 +63,28 @@ class Location:
     def is_local(self) -> bool:
         return "://" not in self.uri
 
+    @property
+    def is_s3(self) -> bool:
+        return self.uri.startswith(("s3://", "s3a://"))
+
     def call(self, action: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
         """Run `action(filesystem, path)` with retries."""
+        return with_retries(lambda: action(*self._filesystem()), self.uri, self.settings.retry_seconds)
+
+    def _filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        if self.is_local:
+            return fsspec.filesystem("file"), self.uri
         options: dict[str, Any] = {}
-        if self.uri.startswith(("s3://", "s3a://")):
+        if self.is_s3:
             options = {
                 "endpoint_url": self.settings.endpoint_url,
                 "use_listings_cache": False,  # a cached listing misses other writers' files
                 "config_kwargs": {"retries": {"total_max_attempts": 1}, "read_timeout": 60},
             }
-        return with_retries(
-            lambda: action(*fsspec.url_to_fs(self.uri, **options)), self.uri, self.settings.retry_seconds
-        )
+        try:
+            return fsspec.url_to_fs(self.uri, **options)
+        except ImportError as error:
+            raise InputError(f"{self} needs a package that is not installed: {error}.") from error
 
     def exists(self) -> bool:
         try:
@@ -128,9 +144,9 @@ class Location:
             pass
 
     def remove(self) -> None:
-        """Delete this file, or this folder with all that is in it, if it exists."""
+        """Delete this one file, if it exists. The name is never taken for a glob."""
         with suppress(FileNotFoundError):
-            self.call(lambda fs, path: fs.rm(path, recursive=True))
+            self.call(lambda fs, path: fs.rm_file(path))
 
     def remove_empty_folders(self) -> None:
         if self.is_local:
@@ -162,6 +178,13 @@ def _write_local(path: Path, data: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+    # After a power cut, a manifest must not be there without the files that were renamed before it.
+    with suppress(OSError):
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _update_local(path: Path, change: Callable[[bytes | None], bytes]) -> None:
@@ -181,7 +204,7 @@ def _swap_object(fs: fsspec.AbstractFileSystem, path: str, change: Callable[[byt
     try:
         fs.pipe_file(path, change(current), **condition)
     except OSError as error:
-        if s3_answer(error)[0] == "PreconditionFailed":
+        if s3_answer(error)[0] in ("PreconditionFailed", "NoSuchKey"):
             return False
         raise
     return True

@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from mccr_dist.errors import DamagedFile, HeldBack, InputError
-from mccr_dist.store.formats import FORMAT, checked_manifest, read_manifest
+from mccr_dist.store.formats import FORMAT, checked_manifest
 from mccr_dist.store.lease import ABANDONED_SECONDS, state_of
 from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder, all_runs, now
@@ -14,8 +15,28 @@ Pointer = dict[str, Any]
 _REMEMBERED = 30
 
 
+def read_pointer(output: Location) -> Pointer | None:
+    """The content of `latest.json`. Raises DamagedFile where it is cut short, and InputError where it is not ours."""
+    location = output / "latest.json"
+    try:
+        return _parsed(location.read_bytes(), location)
+    except FileNotFoundError:
+        return None
+
+
+def _parsed(content: bytes, location: Location) -> Pointer:
+    try:
+        pointer = json.loads(content)
+    except ValueError as error:
+        raise DamagedFile(f"{location} is not valid JSON. `mccr rollback OUTPUT --to ID` writes it anew.") from error
+    with suppress(DamagedFile):
+        if {"run", "started", "history"} <= checked_manifest(pointer, location).keys():
+            return pointer
+    raise InputError(f"{location} was not written by mccr-dist. Move it away, or give another output.")
+
+
 def published(output: Location) -> RunFolder | None:
-    pointer = read_manifest(output / "latest.json")
+    pointer = read_pointer(output)
     return RunFolder(output, pointer["run"]) if pointer else None
 
 
@@ -26,15 +47,19 @@ def require_published(output: Location) -> RunFolder:
     return run
 
 
+def require_not_older(run: RunFolder, started: str, current: Pointer | None) -> None:
+    if current and current["started"] > started:
+        raise HeldBack(
+            f"Run {run.id} was not published, because {current['run']} started later and is published. "
+            f"To replace it all the same, use `mccr rollback {run.output} --to {run.id}`."
+        )
+
+
 def publish(run: RunFolder) -> None:
     """Point at a run, unless one that started later is published."""
 
     def history(current: Pointer | None, started: str) -> list[str]:
-        if current and current["started"] > started:
-            raise HeldBack(
-                f"Run {run.id} was not published, because {current['run']} started later and is published. "
-                f"To replace it all the same, use `mccr rollback {run.output} --to {run.id}`."
-            )
+        require_not_older(run, started, current)
         return [current["run"], *current["history"]] if current else []
 
     _point(run, history)
@@ -44,7 +69,7 @@ def rollback(output: Location, to: str | None = None) -> RunFolder:
     """Point at a given run, or at the one that was published before. Repeating it goes further back."""
     if to is None:
         require_published(output)
-        earlier = (read_manifest(output / "latest.json") or {})["history"]
+        earlier = (read_pointer(output) or {})["history"]
         to = next((name for name in earlier if RunFolder(output, name).lists_manifest()), None)
         if to is None:
             raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
@@ -64,13 +89,13 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) 
         raise InputError(f"{run.output} has no run {run.id} with finished lists. See `mccr runs {run.output}`.")
     for name, size in lists["files"].items():
         if not (file := run / f"topn/{name}").exists() or file.size() != size:
-            raise DamagedFile(f"{file} is missing or cut short, so run {run.id} cannot be published. Start a new run.")
+            raise DamagedFile(f"{file} is missing or cut short, so run {run.id} cannot be published. Use another run.")
     location = run.output / "latest.json"
 
     def change(content: bytes | None) -> bytes:
         try:
-            current = checked_manifest(json.loads(content), location) if content else None
-        except ValueError:
+            current = _parsed(content, location) if content else None
+        except DamagedFile:
             current = None  # unreadable, so there is nothing to keep
         earlier = [name for name in history(current, record["started"]) if name != run.id]
         pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
@@ -84,7 +109,7 @@ def remove_old_runs(output: Location, keep: int) -> list[str]:
     """Keep the newest runs, the published one, the one before it and those in progress. Returns the ids removed."""
     removed = []
     for run in all_runs(output)[:-keep]:
-        pointer = read_manifest(output / "latest.json")
+        pointer = read_pointer(output)
         needed = [pointer["run"], *pointer["history"][:1]] if pointer else []
         if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running":
             run.remove()

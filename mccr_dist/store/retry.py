@@ -2,10 +2,11 @@
 
 import errno
 import logging
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_exponential_jitter
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_delay, wait_exponential, wait_random
 
 from mccr_dist.errors import InputError, StorageError
 
@@ -44,26 +45,38 @@ def _is_full(error: BaseException) -> bool:
 
 def _is_passing(error: BaseException) -> bool:
     code, status = s3_answer(error)
-    passing = status >= 500 or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
+    passing = (status >= 500 and status != 501) or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
     return passing and not _is_full(error)
 
 
 def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
+    code, status = s3_answer(error)
+    said = re.sub(r"://\S*@", "://", str(error))  # AWS_ENDPOINT_URL may hold a password
     if _is_full(error):
         return StorageError(f"No space is left for {uri}. Free some, then run the same command with the same --run-id.")
     if _is_passing(error):
         return StorageError(
-            f"{uri} stayed unreachable for {seconds:g} s ({error}). Check the endpoint, or raise storage.retry_seconds."
+            f"{uri} stayed unreachable for {seconds:g} s ({said}). Check the endpoint, or raise storage.retry_seconds."
         )
     if _type_names(error) & _NO_CREDENTIALS:
         return InputError(f"No AWS credentials were found for {uri}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-    if s3_answer(error)[0] in ("NoSuchBucket", "InvalidBucketName") or "ParamValidationError" in _type_names(error):
+    if code in ("NoSuchBucket", "InvalidBucketName") or "ParamValidationError" in _type_names(error):
         return InputError(f"The bucket of {uri} does not exist. Create it, or correct the name or the endpoint.")
     if isinstance(error, PermissionError) or getattr(error, "errno", None) == errno.EROFS:
-        reason = s3_answer(error)[0] or getattr(error, "strerror", "")
+        reason = code or getattr(error, "strerror", "")
         return InputError(f"Access to {uri} was refused ({reason}). Check the credentials and their rights.")
     if isinstance(error, NotADirectoryError):
         return InputError(f"A part of the path {uri} is a file, not a folder. Give another path.")
+    if isinstance(error, IsADirectoryError):
+        return InputError(f"{uri} is a folder, where a file belongs. Move it away.")
+    if isinstance(error, ValueError) and said.startswith("Invalid endpoint"):
+        return InputError(f"The S3 endpoint for {uri} is not a URL. Set one such as http://minio:9000.")
+    if status == 501:
+        return InputError(f"The server of {uri} lacks a part of S3 ({said}). It must support conditional writes.")
+    if status in (301, 400):
+        return InputError(f"S3 refused the request for {uri} ({said}). Check the region, endpoint and credentials.")
+    if status not in (0, 404) or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
+        return StorageError(f"Storage failed for {uri} ({said}). Run the same command with the same --run-id.")
     return None
 
 
@@ -75,7 +88,7 @@ def with_retries(action: Callable[[], T], uri: str, seconds: float) -> T:
 
     retrying = Retrying(
         retry=retry_if_exception(_is_passing),
-        wait=wait_exponential_jitter(0.5, max=10),
+        wait=wait_exponential(multiplier=0.5, max=10) + wait_random(0, 0.5),
         stop=stop_after_delay(seconds),
         before_sleep=warn,
         reraise=True,

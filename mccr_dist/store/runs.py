@@ -63,13 +63,13 @@ class RunFolder:
 
 
 def all_runs(output: Location) -> list[RunFolder]:
-    """The runs in an output folder, oldest first. Whatever else lies there is passed over."""
+    """The runs in an output folder, oldest first. Whatever else lies there is passed over, a run's renamed copy too."""
     started = {}
     for name in (output / "runs").children():
         try:
             record = RunFolder(output, name).record()
         except (DamagedFile, InputError):
             continue
-        if record and "started" in record:
+        if record and record.get("run") == name and "started" in record:
             started[name] = record["started"]
     return [RunFolder(output, name) for name in sorted(started, key=started.__getitem__)]
