@@ -20,6 +20,8 @@ class ModelSettings(Section):
     """The standard deviation of new embeddings, or Xavier's."""
     item_bias: bool = True
     """Learn a bias per item and view."""
+    bias_prior: float = Field(default=0.7, ge=0)
+    """An item's bias starts at this times the log of its likes, which small steps would be slow to learn."""
     negative_slope: float = Field(default=1, gt=0, le=1)
     """The slope of the LeakyReLU on scores; 1 leaves them as they are."""
     criteria: bool = True

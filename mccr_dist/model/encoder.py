@@ -137,6 +137,15 @@ class Encoder(nn.Module, ABC):
         if self.settings.item_bias:
             self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
 
+    @torch.no_grad()
+    def start_bias_from(self, likes: Tensor) -> None:
+        """Set the biases from each item's likes [items, views]. A criterion's says how often it goes with a like."""
+        if self.settings.item_bias:
+            bias = self.tables["item_bias"]
+            logs = likes[:, : bias.shape[1]].log1p()
+            logs[:, 1:] -= logs[:, :1]
+            bias.copy_(self.settings.bias_prior * (logs - logs.mean(0)))
+
     def rows(self, side: Side, name: str, nodes: Tensor) -> Tensor:
         return self.tables[f"{side}_{name}"].index_select(0, nodes)
 

@@ -3,6 +3,8 @@
 import time
 from dataclasses import asdict, dataclass, replace
 
+import torch
+
 from mccr_dist.config import Job
 from mccr_dist.errors import DamagedFile, InputError, MccrError
 from mccr_dist.graph.shards import GraphStore
@@ -50,7 +52,9 @@ class Beginning:
     def __call__(self) -> tuple[Encoder, Progress]:
         job = self.job
         if self.source is None:
-            return new_encoder(job.model, sizes_of(self.graph.info), job.seed), Progress(job.train.max_steps)
+            encoder = new_encoder(job.model, sizes_of(self.graph.info), job.seed)
+            encoder.start_bias_from(torch.tensor(self.graph.item_degrees(False), dtype=torch.float32))
+            return encoder, Progress(job.train.max_steps)
         progress = Progress.warm(job.train, self.source.run.id, self.source.info().training["cold_steps"])
         return carried_over(self.source, "selected", self.graph, job.model, job.seed), progress
 
