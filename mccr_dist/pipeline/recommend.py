@@ -68,7 +68,7 @@ def recommend(context: Context, filters: Filters) -> None:
     manifest: dict[str, Any] = {
         "files": files,
         "top_n": job.top_n,
-        **{name: counts[name] for name in ("users", "rows", "fallback")},
+        **{name: counts[name] for name in ("users", "rows", "fallback", "without_items")},
         "everyone": wanted is None,
         "unknown_users": 0 if filters.users is None or wanted is None else len(filters.users) - len(wanted),
         "faults": dict(faults),
@@ -99,7 +99,10 @@ def _write_shard(
     return _Written(
         location.size(),
         Counter(
-            users=len(audience) + len(strangers), rows=len(table), fallback=int(lists.fallback.sum()) + len(strangers)
+            users=len(audience) + len(strangers),
+            rows=len(table),
+            fallback=int(lists.fallback.sum()) + len(strangers),
+            without_items=int((lists.items < 0).all(1).sum()),
         ),
         list_faults(lists.scores, lists.items, audience.rated, scorer.ranker.candidates, n),
         ListTally.of(lists.items, audience.liked, criterion_classes(graph.item_degrees(True))),

@@ -99,7 +99,8 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) 
             current = None  # unreadable, so there is nothing to keep
         earlier = [name for name in history(current, record["started"]) if name != run.id]
         pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
-        counts = {name: lists[name] for name in ("top_n", "users", "rows")}
+        users = lists["users"] - lists.get("without_items", 0)
+        counts = {"top_n": lists["top_n"], "users": users, "rows": lists["rows"]}
         return to_json(pointer | {"published": now(), **counts, "history": earlier[:_REMEMBERED]})
 
     location.update(change)
