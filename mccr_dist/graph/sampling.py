@@ -1,5 +1,8 @@
 """Neighbour sampling on one shard."""
 
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -93,13 +96,21 @@ class Sampler:
 def _sample_neighbours(
     graph: Any, side: Side, view: int | None, nodes: np.ndarray, fanout: int, seed: int
 ) -> np.ndarray:
-    """The edge ids of a draw. DGL's draws repeat only on one thread."""
-    threads = dgl.utils.get_num_threads()
-    dgl.utils.set_num_threads(1)
-    try:
+    """The edge ids of a draw, which follow from the seed whichever thread asks."""
+
+    def draw() -> Any:
         dgl.seed(seed)
-        seeds = {side: torch.from_numpy(nodes)}
-        sampled = dgl.sampling.sample_neighbors(graph, seeds, fanout, copy_ndata=False)
-    finally:
-        dgl.utils.set_num_threads(threads)
-    return sampled.edges[edge_type(side, view)].data[dgl.EID].numpy()
+        return dgl.sampling.sample_neighbors(graph, {side: torch.from_numpy(nodes)}, fanout, copy_ndata=False)
+
+    return _drawing_thread(os.getpid()).submit(draw).result().edges[edge_type(side, view)].data[dgl.EID].numpy()
+
+
+@functools.cache
+def _drawing_thread(process: int) -> ThreadPoolExecutor:
+    """DGL numbers threads as they first draw, and gives each its own stream. So one thread makes every draw."""
+
+    def work_alone() -> None:
+        torch.get_num_threads()  # torch sets a thread's OpenMP team on first use, which would undo the next line
+        dgl.utils.set_num_threads(1)
+
+    return ThreadPoolExecutor(1, "dgl", initializer=work_alone)
