@@ -48,7 +48,7 @@ class Progress:
             self.best_step, self.best_ndcg = self.step, ndcg or 0
         if ndcg is not None and ndcg > self.gain_ndcg * (1 + settings.min_gain):
             self.gain_ndcg, self.stale = ndcg, 0
-        else:
+        elif ndcg is not None:
             self.stale += 1
         if self.stale >= settings.patience and self.step >= settings.min_steps:
             self.phase_end = self.step
