@@ -51,7 +51,7 @@ class Recommender:
         What the run did not store (a longer list, a user left out of `lists.users`) is scored from its model.
         A user with no ratings gets the popularity list (`fallback`), no rows (`skip`) or an InputError (`error`).
         """
-        if isinstance(users, str | int):
+        if isinstance(users, str) or not isinstance(users, Iterable):
             users = [users]
         if n < 1 or unknown_users not in ("fallback", "skip", "error"):
             raise InputError("n must be at least 1, and unknown_users one of fallback, skip and error.")
