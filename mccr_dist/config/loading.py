@@ -38,15 +38,21 @@ def parse_job(text: bytes, source: str) -> dict[str, Any]:
         raise InputError(f"{source} is not valid YAML{where}. {cure}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{source} holds no settings. {cure}")
-    return settings
+    # YAML reads a section whose lines are all commented out as null.
+    sections = {key.partition(".")[0] for key in _known_keys(Job) if "." in key}
+    return {key: value for key, value in settings.items() if value is not None or key not in sections}
 
 
 def build_job(*layers: Mapping[str, Any]) -> Job:
     """Merge settings, later over earlier, over the preset that they name. Keys may be nested or dotted."""
     settings = merge(*layers)
     preset = PRESETS.get(str(settings.get("preset", "tuned")), {})
+    settings = merge(preset, settings)
+    if flatten(settings).get("loss.kind") == "cpr":
+        # An item's bias cancels in CPR, so it would stay at its popularity prior, or drift under Adam.
+        settings = merge(settings, {"model.item_bias": False})
     try:
-        return Job.model_validate(merge(preset, settings))
+        return Job.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(_describe(error))) from None
 

@@ -19,7 +19,7 @@ class ModelSettings(Section):
     init: float | Literal["xavier"] = 0.05
     """The standard deviation of new embeddings, or Xavier's."""
     item_bias: bool = True
-    """Learn a bias per item and view."""
+    """Learn a bias per item and view. Under `loss.kind: cpr` there is none."""
     bias_prior: float = Field(default=0.7, ge=0)
     """An item's bias starts at this times the log of its likes, which small steps would be slow to learn."""
     negative_slope: float = Field(default=1, gt=0, le=1)
@@ -52,6 +52,8 @@ class ModelSettings(Section):
     """Scale each criterion view by a learned vector."""
     user_length: float | None = Field(default=2, gt=0)
     """Scale every user's final vector to this length; null leaves it."""
+    item_gain: float = Field(default=1, gt=0)
+    """Multiplies what an item hears from its users, against its own vector."""
     normalisation: Literal["symmetric", "mean"] = "symmetric"
     """Divide a message by the root of both ends' degrees, or take the mean over the neighbours."""
     popularity_power: float = Field(default=0.25, ge=0, le=1)
