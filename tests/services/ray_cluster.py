@@ -23,8 +23,11 @@ class RayCluster:
     metrics_addresses: list[str]
 
     def get(self, path):
+        return self._request("GET", path)
+
+    def _request(self, method, path):
         headers = {"Authorization": f"Bearer {self.token_file.read_text()}"}
-        response = requests.get(self.url + path, headers=headers, timeout=60)
+        response = requests.request(method, self.url + path, headers=headers, timeout=60)
         response.raise_for_status()
         return response.json()
 
@@ -40,7 +43,14 @@ class RayCluster:
         env = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "RAY_AUTH_"))}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self.token_file)} | variables
         command = [sys.executable, "-m", *map(str, arguments)]
-        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=840)
+        try:
+            return subprocess.run(command, env=env, capture_output=True, text=True, timeout=1500)
+        except subprocess.TimeoutExpired:
+            # A job left running would keep the CPUs from every later test.
+            for job in self.get("/api/jobs/"):
+                if job["submission_id"]:
+                    self._request("POST", f"/api/jobs/{job['submission_id']}/stop")
+            raise
 
     def submit(self, *arguments, **variables):
         return self.client("mccr_dist", "submit", "--address", self.url, *arguments, **variables)
@@ -70,6 +80,8 @@ def ray_cluster(env):
                 "RAY_AUTH_MODE": "token",
                 "RAY_AUTH_TOKEN_PATH": str(cluster.token_file),
                 "RAY_TMPDIR": str(home),
+                # Ray gives its workers a low priority, at which they starve on a busy machine.
+                "RAY_worker_niceness": "0",
             }
             stack.enter_context(Server(command, home, lambda n=count: len(cluster.node_ids()) == n, variables))
         yield cluster

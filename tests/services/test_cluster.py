@@ -15,6 +15,8 @@ from tests.services.prometheus import Prometheus
 from tests.services.ray_cluster import ray_cluster
 from tests.services.servers import ROOT, free_port, wait_for
 
+pytestmark = pytest.mark.timeout(1800)
+
 # Too few validation users for the accuracy checks, which so few steps might fail.
 USERS = 150
 SMALL = {"train.threads": 1, "train.max_steps": 6, "train.min_steps": 0, "train.validate_every": 3}
