@@ -52,6 +52,8 @@ class ModelSettings(Section):
     """Scale each criterion view by a learned vector."""
     user_length: float | None = Field(default=2, gt=0)
     """Scale every user's final vector to this length; null leaves it."""
+    centre: bool = True
+    """Subtract the mean item vector, so that the sum over a heavy user's items does not drown in what all share."""
     item_gain: float = Field(default=1, gt=0)
     """Multiplies what an item hears from its users, against its own vector."""
     normalisation: Literal["symmetric", "mean"] = "symmetric"

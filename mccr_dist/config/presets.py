@@ -19,6 +19,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             "rating_weights": 0,
             "transform": True,
             "gates": False,
+            "centre": False,
+            "item_gain": 1,
             "user_length": None,
             "normalisation": "mean",
         },

@@ -138,8 +138,11 @@ class Encoder(nn.Module, ABC):
             self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
 
     @torch.no_grad()
-    def start_bias_from(self, likes: Tensor) -> None:
-        """Set the biases from each item's likes [items, views]. A criterion's says how often it goes with a like."""
+    def start_from(self, likes: Tensor) -> None:
+        """Take what is known before training from each item's likes [items, views].
+
+        A criterion's bias starts from how often a like of it goes with an overall like.
+        """
         if self.settings.item_bias:
             bias = self.tables["item_bias"]
             logs = likes[:, : bias.shape[1]].log1p()

@@ -40,16 +40,26 @@ class Mccr(Encoder):
             for view in range(views if settings.local_vectors else 0):
                 self.add_table(side, f"view{view}")
         self.add_bias()
+        if settings.centre:  # each item's weight in the mean
+            self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
         attends = self.scored_criteria > 1 and settings.attention == "softmax"
         self.transforms = self.matrices(settings.layers) if settings.transform else None
         self.attention = self.matrices(settings.layers, 2) if attends else None
         gated = views > 1 and settings.gates
         self.gates = nn.Parameter(torch.zeros(settings.layers, views - 1, settings.dim)) if gated else None
 
+    def start_from(self, likes: Tensor) -> None:
+        super().start_from(likes)
+        if self.settings.centre:
+            self.tables["item_share"].copy_(likes[:, 0] ** 0.75)
+
     def start(self, side: Side, nodes: Tensor) -> State:
         if f"{side}_global" not in self.tables:
             return State(None)
         whole = self.rows(side, "global", nodes)
+        if side == "item" and self.settings.centre:
+            shares = self.tables["item_share"]
+            whole = whole - (shares / shares.sum().clamp(min=1e-12)) @ self.tables["item_global"]
         views = range(self.wiring.routes[side].views)
         local = self.settings.local_vectors
         return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
@@ -62,6 +72,8 @@ class Mccr(Encoder):
         views = torch.stack(state.views) if self.settings.aggregator == "mlp" else received
         if self.transforms is not None:
             views = views @ self.transforms[layer].T
+        if side == "item" and self.settings.item_gain != 1:
+            views = views * self.settings.item_gain
         views = self._activate(views if state.whole is None else views + state.whole)
         if len(views) == 1:
             return State(views.squeeze(0), [views.squeeze(0)])

@@ -53,7 +53,7 @@ class Beginning:
         job = self.job
         if self.source is None:
             encoder = new_encoder(job.model, sizes_of(self.graph.info), job.seed)
-            encoder.start_bias_from(torch.tensor(self.graph.item_degrees(False), dtype=torch.float32))
+            encoder.start_from(torch.tensor(self.graph.item_degrees(False), dtype=torch.float32))
             return encoder, Progress(job.train.max_steps)
         progress = Progress.warm(job.train, self.source.run.id, self.source.info().training["cold_steps"])
         return carried_over(self.source, "selected", self.graph, job.model, job.seed), progress
