@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from mccr_dist.pipeline import ray_env
 os.environ.update(ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY, AWS_EC2_METADATA_DISABLED="true")
 # Read when torch is imported. Threads that spin while they wait starve the other processes of a test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+pytest.register_assert_rewrite("tests.helpers", "tests.parts")
 
 
 @pytest.fixture(scope="session")
@@ -17,3 +19,19 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Made-up ratings as graphs: `tiny(shards)` gives the graph, and its training rows with their indices."""
+    from mccr_dist.graph.splits import TRAINING
+    from tests import helpers
+
+    @functools.cache
+    def make(shards=1):
+        frame = helpers.made_up()
+        graph = helpers.prepared(tmp_path_factory.mktemp("tiny"), frame, {"graph.shards": shards})
+        rows = helpers.placed(frame, graph)
+        return graph, rows[rows.role == TRAINING]
+
+    return make

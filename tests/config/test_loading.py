@@ -1,0 +1,107 @@
+"""From a job file, a preset and overrides to a job."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mccr_dist import InputError
+from mccr_dist.config import Job, build_job, load_job, parse_overrides
+from mccr_dist.config.presets import PRESETS
+
+JOB_FILES = sorted((Path(__file__).resolve().parents[2] / "jobs").glob("*.yaml"))
+
+
+def job_file(folder, text):
+    (folder / "job.yaml").write_text(text)
+    return folder / "job.yaml"
+
+
+def test_the_defaults_that_scripts_rely_on():
+    job = build_job()
+    assert (job.preset, job.top_n, job.engine, job.workers, job.seed) == ("tuned", 50, "ray", 1, 0)
+    assert job == Job()
+
+
+def test_overrides_beat_the_file_and_the_file_beats_its_preset(tmp_path):
+    path = job_file(tmp_path, "preset: paper\ninput: {uri: a.csv, header: true}\nmodel: {dim: 7, layers: 3}\n")
+    job = load_job(path, {"model.layers": 1, "input": Path("b.csv")})
+    assert (job.model.dim, job.model.layers, job.model.init) == (7, 1, "xavier")
+    assert (job.input.uri, job.input.header) == ("b.csv", True)
+    assert build_job({"preset": "paper"}).model.dim == 64
+
+
+def test_the_paper_preset_has_the_papers_settings():
+    job = build_job({"preset": "paper"})
+    model, loss, train = job.model, job.loss, job.train
+    assert (model.dim, model.layers, model.init, model.negative_slope, model.gamma) == (64, 4, "xavier", 0.01, 1)
+    assert (loss.kind, loss.criteria_weight, loss.contrastive_weight, loss.temperature) == ("bpr", 0.6, 0.8, 0.2)
+    assert (loss.l2, loss.row_l2, train.learning_rate, train.batch_size) == (1e-5, 0, 1e-3, 2048)
+    assert (train.user_fanout, train.item_fanout, train.hold_out, job.graph.shards) == (None, None, False, 1)
+    assert (job.graph.criteria_threshold, job.item_item.enabled, job.lists.fuse_weight) == ("middle", False, 0)
+
+
+def test_the_debiased_preset_leaves_popularity_no_way_back_in():
+    job = build_job({"preset": "debiased"})
+    assert (job.loss.kind, job.split.kind) == ("cpr", "balanced")
+    assert not job.model.item_bias and not job.item_item.enabled
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_job_survives_being_written_out(tmp_path, preset):
+    job = build_job({"preset": preset, "run_id": "007", "input.scales.overall": [1, 5], "graph.thresholds.taste": 4})
+    assert load_job(job_file(tmp_path, job.to_yaml())) == job
+
+
+def test_set_reads_its_values_as_yaml():
+    pairs = ["train.learning_rate=1e-3", "train.item_fanout=null", "input.criteria=[a, b]", "input=*.csv", "output=a=b"]
+    job = build_job(parse_overrides(pairs))
+    assert (job.train.learning_rate, job.train.item_fanout, job.input.criteria) == (0.001, None, ["a", "b"])
+    assert (job.input.uri, job.output) == ("*.csv", "a=b")
+
+
+def test_an_empty_section_changes_nothing(tmp_path):
+    path = job_file(tmp_path, "preset: paper\nmodel:\n  # dim: 32\ntrain:\n")
+    assert load_job(path) == build_job({"preset": "paper"})
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"train.max_step": 1}, "Unknown setting train.max_step. Did you mean train.max_steps?"),
+        ({"dim": 1}, "Unknown setting dim. Did you mean model.dim?"),
+        ({"preset": "fast"}, "Bad setting preset: Input should be 'tuned', 'paper' or 'debiased'"),
+        ({"top_n": 0}, "Bad setting top_n"),
+        ({"train.learning_rate": float("nan")}, "Bad setting train.learning_rate"),
+        ({"run_id": "../up"}, "Bad setting run_id"),
+        ({"engine": "local", "workers": 2}, "local has one worker"),
+        ({"engine": "local", "address": "auto"}, "local uses no cluster"),
+        ({"split.kind": "files"}, "go together"),
+        ({"loss": {"kind": "softmax", "popularity": "pda"}}, "pda needs kind: bpr"),
+        ({"loss": {"kind": "cpr", "popularity": "ipw"}}, "CPR cancels popularity"),
+        ({"model": {"aggregator": "mlp", "transform": False}}, "mlp needs"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        build_job(settings)
+
+
+def test_a_mistaken_value_is_not_repeated_in_the_message():
+    with pytest.raises(InputError) as raised:
+        build_job({"storage.secret_key": "hunter2", "seed": "hunter2"})
+    assert len(str(raised.value).splitlines()) == 2
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("a: [1\nb: 2\n", "not valid YAML at line 2"), ("user,item\n1,2\n", "with --input")]
+)
+def test_a_file_that_is_no_job_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load_job(job_file(tmp_path, text))
+
+
+@pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: path.name)
+def test_the_example_jobs_load(path):
+    assert load_job(path).input.uri

@@ -1,0 +1,71 @@
+"""The parts of a training step, put together as the trainer does."""
+
+import numpy as np
+import torch
+
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.graph.propagation import embed_items, embed_users, item_sums
+from mccr_dist.graph.sampling import Frontier
+from mccr_dist.model.build import new_encoder
+from mccr_dist.pipeline.models import sizes_of
+from mccr_dist.training.batches import BatchMaker
+from mccr_dist.training.ranks import Ranks
+
+ALONE = Ranks(torch.device("cpu"))
+UNLIMITED = {"train.user_fanout": None, "train.item_fanout": None}
+
+
+def encoder_for(job, graph, shaken=False):
+    """With `shaken`, parameters that start at zero do not, so that a mistake in their use shows."""
+    encoder = new_encoder(job.model, sizes_of(graph.info), job.seed)
+    generator = torch.Generator().manual_seed(1)
+    with torch.no_grad():
+        for parameter in encoder.parameters() if shaken else ():
+            parameter += 0.2 * torch.randn(parameter.shape, generator=generator)
+    return encoder
+
+
+def edges_for(encoder, graph, index=0):
+    return ShardEdges(graph, index, encoder.wiring, with_validation=False)
+
+
+def maker_for(job, graph, encoder, index=0):
+    return BatchMaker(edges_for(encoder, graph, index), job, encoder.scored_criteria, micro_batches=1)
+
+
+def seeds_of(edges, users=None, items=None):
+    """Frontiers of these nodes, in rising order; by default of all."""
+    seeds = {side: Frontier(count) for side, count in edges.counts.items()}
+    for side, nodes in (("user", users), ("item", items)):
+        seeds[side].add(np.arange(edges.counts[side]) if nodes is None else np.array(nodes, int))
+    return seeds
+
+
+def by_view(embeddings, views):
+    return torch.stack([embeddings.vectors(view) for view in range(views)])
+
+
+def propagated(encoder, graph):
+    """Batch inference over all shards: the users' and the items' [scored views, nodes, d]."""
+    shards = [edges_for(encoder, graph, index) for index in range(graph.info.shards)]
+    items, views = embed_items(encoder, lambda sent: item_sums(encoder, shards, sent)), 1 + encoder.scored_criteria
+    users = torch.cat([by_view(embed_users(encoder, edges, items), views) for edges in shards], dim=1)
+    return users, by_view(items.embeddings, views)
+
+
+def compared(batch, group):
+    """The users, the liked items and the unobserved items of some comparisons, by global index: each [rows, size]."""
+    users = batch.blocks.nodes["user"][group.pairs.users].view(2, -1, group.size)
+    liked, unobserved = batch.blocks.nodes["item"][group.pairs.items].view(2, -1, group.size)
+    assert torch.equal(users[0], users[1])
+    return users[0], liked, unobserved
+
+
+def in_float64(encoder):
+    """Copies of the weights that take gradients."""
+    return {name: tensor.detach().double().requires_grad_() for name, tensor in encoder.state_dict().items()}
+
+
+def assert_close(found, expected, tolerance=1e-5):
+    found, expected = (torch.as_tensor(value).detach().double() for value in (found, expected))
+    torch.testing.assert_close(found, expected, rtol=10 * tolerance, atol=tolerance)

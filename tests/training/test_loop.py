@@ -1,0 +1,131 @@
+"""Steps, early stopping, the refit, and what the validation rows may touch."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from mccr_dist import api
+from mccr_dist.config.training import TrainSettings
+from mccr_dist.monitoring.events import StepDone, Validated
+from mccr_dist.store.formats import read_arrays
+from mccr_dist.training import loop
+from mccr_dist.training.learner import Learner
+from mccr_dist.training.progress import Progress
+from tests.helpers import VIEWS, folder_of, made_up, published, settings_for, small_job
+from tests.parts import ALONE, assert_close, encoder_for, maker_for
+
+
+def stored(result, name):
+    return read_arrays(folder_of(result) / f"model/{name}.safetensors")
+
+
+def identical(one, other):
+    return one.keys() == other.keys() and all(np.array_equal(one[name], other[name]) for name in one)
+
+
+@pytest.mark.parametrize(
+    ("figures", "min_steps", "end", "best"),
+    [
+        ([0.1, 0.2, 0.19, 0.18, 0.9], 0, 4, 2),
+        ([0.1, 0.2, 0.201, 0.2015, 0.9], 0, 4, 4),
+        ([0.3, 0.1, 0.1, 0.2, 0.4, 0.5], 5, 6, 6),
+        ([0.1, 0.1, 0.2, 0.2, 0.3, 0.3], 0, 6, 5),
+        ([None] * 6, 0, 6, 6),
+    ],
+    ids=["falling", "gains too small", "an early dip", "a gain renews patience", "no validation users"],
+)
+def test_early_stopping(figures, min_steps, end, best):
+    settings, progress = TrainSettings(patience=2, min_gain=0.01, min_steps=min_steps), Progress(len(figures))
+    while progress.step < progress.phase_end:
+        progress.step += 1
+        progress.record(figures[progress.step - 1], settings)
+    assert (progress.step, progress.best_step) == (end, best)
+
+
+def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
+    figures = iter([0.1, 0.3, 0.2, 0.2, 0.1, 0.3])  # four for the long run, two for the short
+    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, next(figures)))
+    train, events = {"validate_every": 2, "patience": 2, "min_steps": 0, "refit_share": 0.5}, []
+    settings = settings_for(tmp_path / "long", made_up(), {"train": train | {"max_steps": 50}})
+    long = api.run(settings, progress=events.append)
+    short = published(tmp_path / "short", made_up(), {"train": train | {"max_steps": 4, "refit_share": 0}})
+
+    assert [long.metrics["training"][name] for name in ("steps", "best_step", "refit_steps")] == [8, 4, 2]
+    assert [event.step for event in events if isinstance(event, StepDone)] == list(range(1, 11))
+    assert [event.step for event in events if isinstance(event, Validated)] == [2, 4, 6, 8]
+    assert identical(stored(long, "selected"), stored(short, "selected"))
+    assert identical(stored(short, "final"), stored(short, "selected"))
+    assert not identical(stored(long, "final"), stored(long, "selected"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {
+            "model": {"rating_weights": 1, "dislikes": True},
+            "graph.thresholds": {"aroma": "median", "taste": "user_mean"},
+        },
+        {"preset": "paper"},
+        {"loss.kind": "cpr"},
+        {"loss": {"kind": "bpr", "popularity": "ipw"}},
+    ],
+    ids=["tuned", "paper", "cpr", "ipw"],
+)
+def test_no_validation_row_reaches_the_selected_model(tmp_path, case):
+    """Other validation rows, with other values, leave it the same to the last bit."""
+    frame = made_up(count=600)
+    known = frame[200:]
+    spare = frame[:200][frame[:200].user_id.isin(known.user_id) & frame[:200].item_id.isin(known.item_id)]
+    results = []
+    for name, held in {"one": spare[:60], "other": spare[60:].assign(**dict.fromkeys(VIEWS, 5.0))}.items():
+        held.to_parquet(tmp_path / f"{name}.parquet")
+        split = {"split": {"kind": "files", "validation": str(tmp_path / f"{name}.parquet")}}
+        once = {"train": {"validate_every": 100, "refit_share": 0.5}, "item_item.enabled": True}
+        results.append(published(tmp_path / name, known, case, split, once))
+    for model in ("", "item-item-"):
+        assert identical(*(stored(result, f"{model}selected") for result in results))
+        assert not identical(*(stored(result, f"{model}final") for result in results))
+
+
+def test_the_seed_alone_decides_the_model(tmp_path):
+    sampled = {"train": {"user_fanout": 3, "item_fanout": 2}}
+    first, ahead, other = (
+        published(tmp_path / str(index), made_up(), sampled, changes)
+        for index, changes in enumerate([{}, {"train.threads": 2}, {"seed": 1}])
+    )
+    assert identical(stored(first, "final"), stored(ahead, "final"))
+    assert not identical(stored(first, "final"), stored(other, "final"))
+
+
+def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
+    metrics = published(tmp_path, made_up(80, 100, 1200), {"item_item.enabled": False}).metrics
+    curve = pd.DataFrame(metrics["training"]["curve"]).set_index("step")
+    for name in ("recall@20", "ndcg@20"):
+        assert curve[name][metrics["training"]["best_step"]] == pytest.approx(
+            metrics["validation"]["systems"]["model"][name]
+        )
+
+
+def test_a_step_averages_its_micro_batches(tiny):
+    graph, job = tiny(2)[0], small_job({"loss": {"l2": 0, "row_l2": 0}})
+
+    def first_moments(indices):
+        encoder = encoder_for(job, graph, shaken=True)
+        learner = Learner(encoder, job, ALONE)
+        learner.step([maker_for(job, graph, encoder, index).make(0, index) for index in indices], len(indices), 0)
+        return {name: array for name, array in learner.state().items() if name.startswith("adam/exp_avg/")}
+
+    both, first, second = first_moments([0, 1]), first_moments([0]), first_moments([1])
+    assert both
+    for name in both:
+        assert_close(both[name], (first[name] + second[name]) / 2, 1e-7)
+
+
+def test_the_average_is_a_plain_mean_until_the_decay_takes_over(tiny):
+    graph, job = tiny()[0], small_job({"train.averaging": 0.75})
+    encoder = encoder_for(job, graph)
+    learner, maker, history = Learner(encoder, job, ALONE), maker_for(job, graph, encoder), []
+    for step in range(5):
+        learner.step([maker.make(step, 0)], 1, averaged=step)
+        history.append(learner.state()["model/tables.item_global"].copy())
+    assert_close(learner.state()["average/tables.item_global"], 0.75 * np.mean(history[:4], axis=0) + 0.25 * history[4])
