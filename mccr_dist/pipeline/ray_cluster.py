@@ -43,7 +43,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def connected(job: Job) -> Iterator[bool]:
     """Connect to Ray for the block; yields whether Ray is embedded. A connection that the caller made is kept."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if sys.modules.get("ray") and sys.modules["ray"].is_initialized():
         yield False
         return
     address = job.address or os.environ.get("RAY_ADDRESS")
