@@ -13,7 +13,15 @@ from pathlib import Path
 import requests
 
 from mccr_dist.pipeline import ray_env
-from tests.services.servers import ROOT, Server, free_port
+from tests.services.servers import PATIENCE, ROOT, Server, free_port
+
+# By default Ray's workers have a low priority, and its processes little time to start.
+_FOR_A_BUSY_MACHINE = {
+    "RAY_worker_niceness": "0",
+    "RAY_raylet_start_wait_time_s": str(PATIENCE),
+    "RAY_agent_register_timeout_ms": str(PATIENCE * 1000),
+    "RAY_worker_register_timeout_seconds": str(PATIENCE),
+}
 
 
 @dataclass(frozen=True)
@@ -75,13 +83,11 @@ def ray_cluster(env):
         for count, (name, command) in enumerate(commands.items(), 1):
             home = folder / name
             variables = ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY | ray_env.private_home(home) | env
-            variables |= {
+            variables |= _FOR_A_BUSY_MACHINE | {
                 "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
                 "RAY_AUTH_MODE": "token",
                 "RAY_AUTH_TOKEN_PATH": str(cluster.token_file),
                 "RAY_TMPDIR": str(home),
-                # Ray gives its workers a low priority, at which they starve on a busy machine.
-                "RAY_worker_niceness": "0",
             }
             stack.enter_context(Server(command, home, lambda n=count: len(cluster.node_ids()) == n, variables))
         yield cluster

@@ -53,7 +53,7 @@ class Pod:
 @pytest.fixture(scope="module")
 def account(kubectl):
     objects = render("overlays/nightly")
-    kubectl("apply", "--filename=-", objects=objects)
+    kubectl("apply", "--server-side", "--filename=-", objects=objects)
     kubectl("create", "secret", "generic", "mccr-s3", "--from-literal=AWS_SECRET_ACCESS_KEY=made-up")
     pod = only(objects, "CronJob")["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     account = kubectl.as_service_account(pod["serviceAccountName"])

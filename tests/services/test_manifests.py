@@ -35,7 +35,7 @@ def as_pod(template):
 @pytest.fixture(scope="module")
 def accounts(kubectl):
     accounts = [each for each in render("overlays/nightly") if each["kind"] == "ServiceAccount"]
-    kubectl("apply", "--filename=-", objects=accounts)
+    kubectl("apply", "--server-side", "--filename=-", objects=accounts)
 
 
 @pytest.mark.parametrize("overlay", OVERLAYS)
