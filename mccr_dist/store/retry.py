@@ -29,6 +29,14 @@ def _type_names(error: BaseException) -> set[str]:
     return {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__}
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """aiohttp has asyncio log a traceback for every upload that is cut off, which the retry reports in one line."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ClientConnectionResetError")
+
+
+logging.getLogger("asyncio").addFilter(_is_news)
+
+
 def s3_answer(error: BaseException) -> tuple[str, int]:
     """The S3 error code and HTTP status behind an exception, or ("", 0)."""
     for cause in _causes(error):
