@@ -83,7 +83,7 @@ def tune(
         return
     first, best = search.trials[0], search.best
     assert best is not None
-    rows = [[key, f"{value:g}", f"{best.settings[key]:g}"] for key, value in first.settings.items()]
+    rows: list[list[object]] = [[key, f"{value:g}", f"{best.settings[key]:g}"] for key, value in first.settings.items()]
     rows += [[key, first.figures.get(key, "failed"), best.figures[key]] for key in ("recall@20", "ndcg@20")]
     print_table(["", "as given", f"best (trial {best.number})"], rows)
     failed = sum(trial.error is not None for trial in search.trials)

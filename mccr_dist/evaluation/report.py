@@ -48,7 +48,7 @@ def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"thousands": "{:,}".format, "duration": _duration, "visible": _visible}
+    environment.filters |= {"thousands": "{:,}".format, "counted": _counted, "duration": _duration, "visible": _visible}
     systems = metrics["validation"]["systems"]
     return environment.get_template("report.html").render(
         metrics,
@@ -91,7 +91,7 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
         "popularity": bars(
             ["Share of the lists", "Share of the ratings"],
             {
-                f"{name} ({items:,} item{'s' * (items != 1)})": [listed, rated]
+                f"{name} ({_counted(items, 'item')})": [listed, rated]
                 for name, items, listed, rated in zip(
                     _GROUPS, groups["items"], groups["lists"], groups["data"], strict=True
                 )
@@ -101,11 +101,18 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
         "attention": unless_empty(["Attention"], {name: [mean] for name, mean in lists["attention"].items()}, "{:.1%}"),
         "amplification": unless_empty(
             ["In their lists", "In their likes"],
-            {f"{name} ({row['users']:,} users)": [row["lists"], row["history"]] for name, row in leaning.items()},
+            {
+                f"{name} ({_counted(row['users'], 'user')})": [row["lists"], row["history"]]
+                for name, row in leaning.items()
+            },
             "{:.1%}",
         ),
         "stages": bars(["Time"], {stage: [took] for stage, took in metrics["seconds"].items()}, "{:,.1f} s"),
     }
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,}\N{NO-BREAK SPACE}{noun}{'s' * (count != 1)}"
 
 
 def _duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from mccr_dist.config.loading import merge
 from mccr_dist.config.presets import PRESETS
 from mccr_dist.config.variants import NAMED, variant_settings
 from mccr_dist.graph.splits import TRAINING, VALIDATION
-from mccr_dist.pipeline import baselines
+from mccr_dist.pipeline import baselines, trials
 from tests import helpers
 
 
@@ -124,6 +124,19 @@ def test_a_bad_variant_is_refused(job, tmp_path, variant, message):
 def test_a_split_by_time_is_cut_alike_for_every_variant(job):
     _, rows = compare(job, "graph.shards=1", split={"kind": "time"})
     assert build_job(rows["graph.shards=1"].settings).graph.shards == 2
+
+
+def test_a_task_that_dies_costs_only_its_own_run(job, monkeypatch):
+    real = trials._run_trial
+
+    def dying(trial, *shared):
+        if trial[0].seed == 1:
+            raise ConnectionError("the worker died")
+        return real(trial, *shared)
+
+    monkeypatch.setattr(trials, "_run_trial", dying)
+    row = compare(job, seeds=3, seed=0)[1]["tuned"]
+    assert (len(row.runs), row.errors) == (2, ["ConnectionError: the worker died"])
 
 
 def test_there_must_be_a_seed_and_something_to_measure(job):
