@@ -26,12 +26,20 @@ def list_inputs(location: Location) -> list[SourceFile]:
     """
     found = location.call(_find)
     if not found:
+        if location.is_s3:
+            location.call(_require_bucket)
         raise InputError(f"No input file was found at {location}. Give a file, a folder or a glob that exists.")
     scheme = "" if location.is_local else location.uri.partition("://")[0] + "://"
     return [
         SourceFile(replace(location, uri=scheme + path), info["size"], str(info.get("ETag") or info.get("mtime", "")))
         for path, info in sorted(found.items())
     ]
+
+
+def _require_bucket(fs: fsspec.AbstractFileSystem, path: str) -> None:
+    """s3fs answers for a missing bucket as it does for a missing key; a plain listing tells them apart."""
+    bucket, _, key = path.partition("/")
+    fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
 
 
 def _find(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
