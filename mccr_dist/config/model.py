@@ -50,11 +50,11 @@ class ModelSettings(Section):
     """How the criterion views are weighted."""
     gates: bool = True
     """Scale each criterion view by a learned vector."""
-    user_length: float | None = Field(default=2, gt=0)
+    user_length: float | None = Field(default=None, gt=0)
     """Scale every user's final vector to this length; null leaves it."""
     centre: bool = True
     """Subtract the mean item vector, so that the sum over a heavy user's items does not drown in what all share."""
-    item_gain: float = Field(default=1, gt=0)
+    item_gain: float = Field(default=0.5, gt=0)
     """Multiplies what an item hears from its users, against its own vector."""
     normalisation: Literal["symmetric", "mean"] = "symmetric"
     """Divide a message by the root of both ends' degrees, or take the mean over the neighbours."""
@@ -93,7 +93,7 @@ class LossSettings(Section):
     """tau, in the contrastive loss."""
     l2: float = Field(default=0, ge=0)
     """lambda2, the weight of the sum of all squared parameters."""
-    row_l2: float = Field(default=0.4, ge=0)
+    row_l2: float = Field(default=0.5, ge=0)
     """The weight of the mean squared length of each embedding table's rows."""
     cpr_pair_share: float = Field(default=0.75, ge=0, le=1)
     """The share of CPR tuples with two pairs; the rest have three."""

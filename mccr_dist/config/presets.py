@@ -50,7 +50,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "debiased": {
         "split": {"kind": "balanced"},
         "model": {"item_bias": False},
-        "loss": {"kind": "cpr"},
+        "loss": {"kind": "cpr", "row_l2": 0.04},
+        "train": {"validate_every": 10, "min_steps": 40},
         "item_item": {"enabled": False},
     },
 }

@@ -31,9 +31,9 @@ class TrainSettings(Section):
     """The decay of the running average of the weights, which is what is validated and kept. 0 turns it off."""
     max_steps: int = Field(default=400, ge=1)
     """Training ends here at the latest."""
-    min_steps: int = Field(default=100, ge=0)
+    min_steps: int = Field(default=60, ge=0)
     """Early stopping waits this long, since validation can dip at first."""
-    validate_every: int = Field(default=25, ge=1)
+    validate_every: int = Field(default=15, ge=1)
     """Steps between validations, each followed by a checkpoint."""
     patience: int = Field(default=2, ge=1)
     """Stop after this many validations without a gain of `min_gain`."""

@@ -35,10 +35,10 @@ from mccr_dist.training.loop import TrainingTask
 from mccr_dist.training.memory import GIB, require_memory
 from mccr_dist.training.progress import Progress
 
-BLEND_WEIGHTS = (0, 0.03, 0.06, 0.125, 0.25, 0.5, 1, 2, 4)
+BLEND_WEIGHTS = (0, 0.1, 0.25, 0.5, 1, 2)
 # With fewer validation users than this, the choice among the weights would be noise.
 BLEND_USERS = 30
-USUAL_BLEND_WEIGHT = 0.25
+USUAL_BLEND_WEIGHT = 0.5
 
 
 @dataclass(frozen=True)
