@@ -1,0 +1,102 @@
+"""What format 1 stored must open in every later release. If a test here fails, see "Changing a format" in the docs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+import yaml
+
+import mccr_dist
+from mccr_dist.config import build_job, stored
+from mccr_dist.config.loading import flatten
+from mccr_dist.pipeline.opening import OPERATIONAL
+from tests.nightly.support import Night, by_user
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
+
+
+@pytest.fixture
+def night(tmp_path):
+    shutil.copytree(FIXTURE / "output", tmp_path / "out")
+    return Night(tmp_path)
+
+
+@pytest.fixture
+def here(night):
+    """The stored jobs name files on another machine."""
+    return {"input": FIXTURE / "ratings.csv", "output": night.output, "lists.deny_items": FIXTURE / "deny.txt"}
+
+
+def assert_same_lists(found, stored_lists):
+    assert by_user(found) == by_user(stored_lists)
+    for name in ("score", "score_aroma", "score_taste"):
+        np.testing.assert_allclose(found[name].to_numpy(), stored_lists[name].to_numpy(), rtol=1e-3, atol=1e-4)
+
+
+def test_it_lists_shows_and_rolls_back(night, command):
+    rows = json.loads(command("runs", night.output, "--json")[1])
+    assert [(row["run"], row["state"], row["users"]) for row in rows] == [
+        ("first", "finished", 39),
+        ("second", "published", 40),
+    ]
+    shown = json.loads(command("show", night.output, "u0", "--json")[1])
+    assert [row["item_id"] for row in shown] == by_user(night.lists())["u0"]
+    assert shown[0]["item_name"] == shown[0]["item_id"].replace("i", "Beer ")
+
+    assert command("rollback", night.output)[0] == 0
+    assert night.published() == "first" and "u0" not in by_user(night.lists())
+
+
+@pytest.mark.parametrize("run_id", ["first", "second"])
+def test_its_models_still_score_as_they_did(night, run_id):
+    lists = pq.read_table(night.path(run_id, "topn"))
+    longer = mccr_dist.Recommender.load(night.output, run_id).recommend(by_user(lists), n=6)
+    assert len(longer) > len(lists)
+    assert_same_lists(longer.filter(pc.field("rank") <= 5), lists)
+
+
+def test_it_refreshes(night, here):
+    before = night.lists()
+    metrics = mccr_dist.refresh(here, progress=False).metrics
+    assert metrics["checks"]["input_size"]["passed"] and metrics["lists"]["change"]["against"] == "second"
+    assert night.published() == metrics["run"]
+    assert_same_lists(night.lists(), before)
+
+
+def test_it_warm_starts_from_its_own_job_file_and_is_retired(night, here):
+    result = mccr_dist.run(night.path("second", "job.yaml"), progress=False, **here, retention={"keep_runs": 1})
+    assert result.metrics["training"]["warm_from"] == "second" and night.published() == result.run_id
+    assert set(night.run_ids()) == {"second", result.run_id}
+
+
+def test_its_checkpoints_resume(night):
+    final = night.path("second", "model/final.safetensors")
+    before = final.read_bytes()
+    shutil.rmtree(final.parent)
+    night.stage("train", "second")
+    assert "resuming from the checkpoint" in night.said() and final.read_bytes() == before
+
+
+def test_every_setting_that_came_or_went_since_has_an_entry_in_config_stored():
+    settings = stored.upgraded(yaml.safe_load((FIXTURE / "output/runs/second/job.yaml").read_text()))
+    today = flatten(build_job(settings).model_dump(mode="json"))
+    assert [key for key in today.keys() - flatten(settings).keys() if not key.startswith(OPERATIONAL)] == []
+
+
+def test_entries_there_reach_a_stored_job_and_a_stored_model(night, monkeypatch):
+    job, manifest = night.path("second", "job.yaml"), night.path("second", "model/manifest.json")
+    for file, load, dump, section in (
+        (job, yaml.safe_load, yaml.safe_dump, "model"),
+        (manifest, json.loads, json.dumps, "settings"),
+    ):
+        content = load(file.read_text())
+        content[section]["width"] = content[section].pop("dim")
+        file.write_text(dump(content))
+    monkeypatch.setitem(stored.ADDED, "model.dim", 4)
+    monkeypatch.setattr(stored, "REMOVED", stored.REMOVED | {"model.width"})
+    longer = mccr_dist.Recommender.load(night.output).recommend(["u0"], n=6)
+    assert by_user(longer)["u0"][:5] == by_user(night.lists())["u0"]
