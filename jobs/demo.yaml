@@ -5,4 +5,4 @@ input: out/made-up-ratings.parquet
 output: out/made-up
 top_n: 20
 train:
-  max_steps: 100
+  max_steps: 45

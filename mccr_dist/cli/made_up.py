@@ -57,7 +57,7 @@ def demo(
     if published(folder) and not source.exists():
         raise InputError(f"{folder} holds a real job's lists, which the demo would replace. Give another --output.")
     synth(source.uri)
-    defaults = {"input": source.uri, "output": folder.uri, "train.max_steps": 100}
+    defaults = {"input": source.uri, "output": folder.uri, "train.max_steps": 45}
     usual = 1 if engine == "local" else min(os.cpu_count() or 1, 2)
     result = api.run(merge(defaults, options.overrides(pairs, workers=workers or usual, engine=engine)))
     print_result(result, published=True)

@@ -131,4 +131,4 @@ class ItemItemSettings(Section):
     user_power: float = Field(default=0.5, ge=0, le=1)
     """A user counts by their number of ratings to minus this power."""
     item_power: float = Field(default=0.1, ge=0, le=1)
-    """An item's score is divided by its count to this power."""
+    """An item's score is divided by its count plus 20, to this power."""

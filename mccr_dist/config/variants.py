@@ -11,12 +11,16 @@ from mccr_dist.config.presets import PRESETS
 from mccr_dist.errors import InputError
 
 _ALONE = {"item_item.enabled": False}
-_OTHER_ENCODERS = ("mf", "lightgcn", "lightgcn-mc", "ngcf", "cpa-lgc")
+# MCCR's penalty would flatten LightGCN's vectors, which are means over the layers, so each encoder brings its own.
+_PENALTIES = {"mf": 0.2, "lightgcn": 0.02, "lightgcn-mc": 0.02, "ngcf": 1.0, "cpa-lgc": 0.2}
 
 # A comparator stands alone: blended with the item-item signal, all would score much the same.
 COMPARATORS: dict[str, dict[str, Any]] = {
     "mccr": {"model.encoder": "mccr", **_ALONE},
-    **{name: {"model.encoder": name, "model.dislikes": False, **_ALONE} for name in _OTHER_ENCODERS},
+    **{
+        name: {"model.encoder": name, "model.dislikes": False, "loss.row_l2": penalty, **_ALONE}
+        for name, penalty in _PENALTIES.items()
+    },
     "bpr": {"loss.kind": "bpr", "loss.popularity": "none", **_ALONE},
     "cpr": {"loss.kind": "cpr", "loss.popularity": "none", "model.item_bias": False, **_ALONE},
     "ipw": {"loss.kind": "bpr", "loss.popularity": "ipw", **_ALONE},

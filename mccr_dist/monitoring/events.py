@@ -85,7 +85,10 @@ class Checked:
 
 @dataclass(frozen=True)
 class RunFinished:
+    """`lists_time` is when the lists were published, which for a repeated run id may be long ago."""
+
     outcome: Outcome
+    lists_time: float | None = None
 
 
 @dataclass(frozen=True)

@@ -119,12 +119,12 @@ class RunMetrics:
             case events.Checked(passed):
                 for check, ok in passed.items():
                     self._set("mccr_check_failed", not ok, check)
-            case events.RunFinished(outcome):
+            case events.RunFinished(outcome, lists_time):
                 self.outcome = outcome
                 for each in get_args(events.Outcome):
                     self._set("mccr_run_outcome", each == outcome, each)
                 if outcome == "published":
-                    self._set(LAST_SUCCESS, time.time())
+                    self._set(LAST_SUCCESS, lists_time or time.time())
 
     def _step(self, step: events.StepDone) -> None:
         self._set("mccr_train_step", step.step, step.rank)

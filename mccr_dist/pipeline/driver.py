@@ -20,6 +20,7 @@ from mccr_dist.pipeline.engine import open_engine
 from mccr_dist.pipeline.filters import Filters, require_rankable
 from mccr_dist.pipeline.prepare import Reading, plan_reading, prepare
 from mccr_dist.pipeline.publish import gather_metrics, publish
+from mccr_dist.store import publishing
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.lease import leased
 from mccr_dist.store.runs import RunFolder, new_run_id
@@ -56,7 +57,7 @@ def execute(job: Job, emit: Emit, stages: Sequence[Stage] = STAGES, refreshes: s
                 raise Stopped(f"{error} To resume, repeat the command with --run-id {job.run_id}.") from error
             raise
         if "publish" in stages:
-            both(events.RunFinished("published"))
+            both(events.RunFinished("published", publishing.published_time(opening.output_of(job))))
         return result
 
 

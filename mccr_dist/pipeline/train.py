@@ -35,10 +35,8 @@ from mccr_dist.training.loop import TrainingTask
 from mccr_dist.training.memory import GIB, require_memory
 from mccr_dist.training.progress import Progress
 
-BLEND_WEIGHTS = (0, 0.1, 0.25, 0.5, 1, 2)
-# With fewer validation users than this, the choice among the weights would be noise.
-BLEND_USERS = 30
-USUAL_BLEND_WEIGHT = 0.5
+BLEND_WEIGHTS = (0, 0.1, 0.3, 0.75, 2)
+USUAL_BLEND_WEIGHT = 0.75
 
 
 @dataclass(frozen=True)
@@ -142,9 +140,11 @@ def _blend_weight(context: Context, models: ModelStore, info: ModelInfo) -> floa
     scorer = load_scorer(context.engine, models, "selected", info, context.service)
     variants: dict[float, Variant] = {weight: {"signal_weight": weight} for weight in BLEND_WEIGHTS}
     tallies = tally_variants(context, scorer, variants, context.job.train.validation_users)
-    if tallies[0].users < BLEND_USERS:
-        return USUAL_BLEND_WEIGHT
     # Recall and NDCG at both cutoffs vote together, which is steadier than any one of them.
-    weight = max(tallies, key=lambda weight: tallies[weight].accuracy[:, 2:].prod())
+    merit = {weight: tally.accuracy[:, 2:].prod() ** 0.25 for weight, tally in tallies.items()}
+    # Accuracy is flat near the best weight, so another must beat the usual one by more than the noise of so few users.
+    noise = 0.5 / max(tallies[0].users, 1) ** 0.5
+    best = max(merit, key=merit.__getitem__)
+    weight = best if merit[best] > merit[USUAL_BLEND_WEIGHT] * (1 + noise) else USUAL_BLEND_WEIGHT
     context.emit(Notice(f"item-item weight {weight:g}, chosen on validation"))
     return weight

@@ -12,6 +12,8 @@ from mccr_dist.errors import TrainingError
 from mccr_dist.jit import cached_jit
 
 _BLOCK = 256
+# Counts well below this are mostly chance, so the damping of popular items hardly tells them apart.
+RARE_COUNT = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def fit_item_item(shards: Iterable[scipy.sparse.csr_matrix], items: int, setting
 
     kept = min(settings.neighbours, head)
     columns, weights = np.empty((head, kept), np.int32), np.empty((head, kept), np.float32)
-    scale = (-((counts[:head] + 1) ** -settings.item_power) / gram.diagonal()).astype(np.float32)
+    scale = (-((counts[:head] + RARE_COUNT) ** -settings.item_power) / gram.diagonal()).astype(np.float32)
     for start in range(0, head, _BLOCK):
         block = slice(start, start + _BLOCK)
         rows = gram[block] + gram[:, block].T  # the lower triangle is zero

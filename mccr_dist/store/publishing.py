@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from mccr_dist.errors import DamagedFile, HeldBack, InputError
@@ -116,3 +117,9 @@ def remove_old_runs(output: Location, keep: int) -> list[str]:
             run.remove()
             removed.append(run.id)
     return removed
+
+
+def published_time(output: Location) -> float | None:
+    """When `latest.json` was last moved, in Unix seconds."""
+    pointer = read_pointer(output)
+    return datetime.fromisoformat(pointer["published"]).timestamp() if pointer else None

@@ -82,8 +82,16 @@ class Learner:
         self.best.load_state_dict(self.average.state_dict())
 
     def return_to_best(self) -> None:
-        self.model.load_state_dict(self.best.state_dict())
-        self.average.load_state_dict(self.best.state_dict())
+        self._load(self.best)
+
+    def start_again(self, encoder: Encoder) -> None:
+        """Forget all but the best model."""
+        self._load(encoder)
+        self.optimiser.state.clear()
+
+    def _load(self, encoder: Encoder) -> None:
+        self.model.load_state_dict(encoder.state_dict())
+        self.average.load_state_dict(encoder.state_dict())
 
     def checksum(self) -> int:
         """A CRC of the trained weights, to compare replicas by."""

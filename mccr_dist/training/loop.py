@@ -89,8 +89,9 @@ class Trainer:
             feed.close()
 
     def _steps_averaged(self) -> int:
-        """A refit or a warm start begins from an average that is worth keeping."""
-        return 10**9 if self.progress.refitting or self.progress.warm_from else self.progress.step
+        """A phase that begins from trained weights has an average that is worth keeping."""
+        progress = self.progress
+        return progress.step - progress.phase_start if progress.starts_afresh(self._settings) else 10**9
 
     def _confer(self, terms: torch.Tensor) -> bool:
         """Add up the ranks' losses, and say whether any was asked to stop."""
@@ -119,7 +120,10 @@ class Trainer:
             self.learner.keep_as_best()
         if progress.step >= progress.phase_end:
             progress.start_refit(self._settings)
-            self.learner.return_to_best()
+            if progress.starts_afresh(self._settings):
+                self.learner.start_again(self._task.begin()[0])
+            else:
+                self.learner.return_to_best()
             steps = progress.phase_end - progress.step
             self._announce(Notice(f"the model of step {progress.best_step} is best; refitting for {steps} steps"))
 

@@ -42,7 +42,7 @@ def test_the_weights_against_heavy_users_and_popular_items():
     sizes = LIKED.sum(1)
     weights = np.maximum(sizes, 1) ** -0.5
     weighted = LIKED * np.sqrt(weights / np.average(weights, weights=sizes))[:, None]
-    expected = plain.ease(weighted, 5 + 2 * (weighted**2).sum(0)) / (LIKED.sum(0) + 1) ** 0.3
+    expected = plain.ease(weighted, 5 + 2 * (weighted**2).sum(0)) / (LIKED.sum(0) + 20) ** 0.3
     np.testing.assert_allclose(weights_of(fitted(user_power=0.5, count_l2=2, item_power=0.3)), expected, atol=1e-5)
 
 

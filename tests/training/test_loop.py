@@ -6,7 +6,8 @@ import pytest
 
 from mccr_dist import api
 from mccr_dist.config.training import TrainSettings
-from mccr_dist.monitoring.events import StepDone, Validated
+from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
+from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.store.formats import read_arrays
 from mccr_dist.training import loop
 from mccr_dist.training.learner import Learner
@@ -56,6 +57,25 @@ def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
     assert identical(stored(long, "selected"), stored(short, "selected"))
     assert identical(stored(short, "final"), stored(short, "selected"))
     assert not identical(stored(long, "final"), stored(long, "selected"))
+
+
+@pytest.mark.parametrize(("share", "steps_behind_final"), [(1, 4), (0.5, 6)])
+def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch, share, steps_behind_final):
+    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, 0.5))
+    result = published(tmp_path, made_up(), {"train": {"max_steps": 4, "validate_every": 4, "refit_share": share}})
+    checkpoints = Checkpoints(folder_of(result) / "checkpoints")
+    last = checkpoints.read(checkpoints.versions()[-1]).arrays
+    assert last["adam/step/tables.item_global"].tolist() == [steps_behind_final]
+    at_switch = checkpoints.read(4).arrays
+    assert np.array_equal(at_switch["model/tables.item_global"], at_switch["best/tables.item_global"]) == (share < 1)
+
+
+def test_repeating_a_published_run_reports_the_first_time_of_success(tmp_path):
+    settings, events = settings_for(tmp_path, made_up(), {"run_id": "night"}), []
+    for _ in range(2):
+        api.run(settings, progress=events.append)
+    first, second = (event.lists_time for event in events if isinstance(event, RunFinished))
+    assert first == second > 0
 
 
 @pytest.mark.parametrize(
