@@ -20,8 +20,8 @@ from mccr_dist.pipeline.engine import machine_memory
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
 _OBJECT_STORE_SHARE = 0.15
-# Ray lowers its workers' priority by default, and on a shared machine they then hardly run.
-_EMBEDDED = {"RAY_worker_niceness": "0"}
+# On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
+_EMBEDDED = {"RAY_worker_niceness": "0", "RAY_worker_register_timeout_seconds": "300"}
 # Embedded Ray's token. It is one per process, because Ray reads it only once.
 _TOKEN = secrets.token_hex(32)
 
