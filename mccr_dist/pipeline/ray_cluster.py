@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,20 +27,6 @@ _TOKEN = secrets.token_hex(32)
 
 
 @contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-
-@contextmanager
 def connected(job: Job) -> Iterator[bool]:
     """Connect to Ray for the block; yields whether Ray is embedded. A connection that the caller made is kept."""
     if sys.modules.get("ray") and sys.modules["ray"].is_initialized():
@@ -51,7 +37,7 @@ def connected(job: Job) -> Iterator[bool]:
         settings = ray_env.ANY_CLUSTER | ({} if address else ray_env.LOOPBACK_ONLY)
         if not address and not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
             settings["RAY_AUTH_TOKEN"] = _TOKEN
-        stack.enter_context(_environment(settings))
+        stack.enter_context(ray_env.environment(settings))
         try:
             import ray
         except ModuleNotFoundError as error:
@@ -84,7 +70,7 @@ def _start_embedded(folder: Path) -> None:
     """Ray's own processes get a private HOME; workers get the real one back, for their credentials."""
     home = {"HOME": str(Path.home())}
     short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
-    with _environment(ray_env.private_home(folder / "home") | _EMBEDDED):
+    with ray_env.environment(ray_env.private_home(folder / "home") | _EMBEDDED):
         _init(
             address="local",
             include_dashboard=False,

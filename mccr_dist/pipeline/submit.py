@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import tempfile
 import time
@@ -54,7 +53,8 @@ class Cluster:
         self.address = _dashboard_url(address)
         for name in _CHATTY_LOGGERS:
             logging.getLogger(name).setLevel(logging.WARNING)
-        with self._explained(), _only_address(self.address):
+        # Ray lets RAY_ADDRESS override the address that its client is given; this variable overrides both.
+        with self._explained(), ray_env.environment({"RAY_API_SERVER_ADDRESS": self.address}):
             self._client = _TimedClient(self.address)
 
     def submit(self, job_yaml: str) -> str:
@@ -187,17 +187,3 @@ def _dashboard_url(address: str) -> str:
     if not is_http_url(address):
         raise InputError(f"{address} is not a dashboard address. Give one such as http://HEAD:8265.")
     return address.rstrip("/")
-
-
-@contextmanager
-def _only_address(address: str) -> Iterator[None]:
-    """Ray lets RAY_ADDRESS override the address that its client is given; this variable overrides both."""
-    name = "RAY_API_SERVER_ADDRESS"
-    before = os.environ.get(name)
-    os.environ[name] = address
-    try:
-        yield
-    finally:
-        del os.environ[name]
-        if before is not None:
-            os.environ[name] = before
