@@ -76,11 +76,15 @@ def rollback(output: Location, to: str | None = None) -> RunFolder:
             raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
 
     def history(current: Pointer | None, started: str) -> list[str]:
-        names = [current["run"], *current["history"]] if current else []
+        names[:] = [current["run"], *current["history"]] if current else []
         return names[names.index(to) + 1 :] if to in names else names
 
-    run = RunFolder(output, to)
+    run, names = RunFolder(output, to), list[str]()
     _point(run, history)
+    if run.lists_manifest() is None:  # see `_withdraw`
+        if names:
+            _point(RunFolder(output, names[0]), lambda current, started: names[1:])
+        raise InputError(f"Retention has just removed run {to}, so nothing was rolled back. See `mccr runs {output}`.")
     return run
 
 
@@ -113,10 +117,28 @@ def remove_old_runs(output: Location, keep: int) -> list[str]:
     for run in all_runs(output)[:-keep]:
         pointer = read_pointer(output)
         needed = [pointer["run"], *pointer["history"][:1]] if pointer else []
-        if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running":
+        if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running" and _withdraw(run):
             run.remove()
             removed.append(run.id)
     return removed
+
+
+def _withdraw(run: RunFolder) -> bool:
+    """Remove the manifest of a run's lists, unless a rollback has just published them.
+
+    This removes it and then reads the pointer; a rollback moves the pointer and then looks for it. So one of the two
+    always sees the other.
+    """
+    manifest = run / "topn/_manifest.json"
+    try:
+        content = manifest.read_bytes()
+    except FileNotFoundError:
+        return True
+    manifest.remove()
+    if published(run.output) == run:
+        manifest.write_bytes(content)
+        return False
+    return True
 
 
 def published_time(output: Location) -> float | None:

@@ -15,7 +15,7 @@ from mccr_dist.errors import DamagedFile, HeldBack, InputError, RunTaken
 from mccr_dist.store import Location, lease
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.lease import leased, state_of
-from mccr_dist.store.publishing import publish, published, remove_old_runs, rollback
+from mccr_dist.store.publishing import publish, published, read_pointer, remove_old_runs, rollback
 from mccr_dist.store.runs import all_runs
 from tests.store.outputs import finished_runs
 
@@ -74,6 +74,29 @@ def test_retention_spares_the_published_the_one_before_and_those_in_progress(out
     with leased(runs["d"]):
         assert remove_old_runs(output, 2) == ["a", "f", "g"]
     assert [run.id for run in all_runs(output)] == (output / "runs").children() == list("bcdehi")
+
+
+def test_retention_spares_a_run_that_a_rollback_has_just_published(output, monkeypatch):
+    for run in finished_runs(output, "abc"):
+        publish(run)
+    monkeypatch.setattr("mccr_dist.store.publishing.state_of", lambda run, _: rollback(output, "a") and "finished")
+    assert remove_old_runs(output, 2) == []
+    assert published(output).id == "a" and published(output).lists_manifest()
+
+
+def test_a_rollback_that_retention_overtakes_is_undone(output, monkeypatch):
+    for run in finished_runs(output, "abc"):
+        publish(run)
+    update = type(output).update
+
+    def after_retention(self, change):
+        remove_old_runs(output, 2)
+        return update(self, change)
+
+    monkeypatch.setattr(type(output), "update", after_retention)
+    with pytest.raises(InputError, match="just removed run a"):
+        rollback(output, "a")
+    assert [read_pointer(output)[key] for key in ("run", "history")] == ["c", ["b", "a"]]
 
 
 def test_a_driver_on_this_machine_holds_its_run_for_as_long_as_it_lives(output):
