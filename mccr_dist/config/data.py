@@ -48,5 +48,5 @@ class GraphSettings(Section):
     criteria_threshold: Threshold = "middle"
     """The threshold of every criterion that `thresholds` does not name."""
     shards: int | None = Field(default=None, ge=1, le=4096)
-    """How many shards the users are hashed into. By default, the least power of two, from 2 up, that keeps a shard
-    under 400,000 ratings."""
+    """How many shards the users are hashed into. By default, enough to keep a shard under 400,000 ratings: a power
+    of two from 2 to 32, and then 40, 48, 56, 64, 80 and so on."""

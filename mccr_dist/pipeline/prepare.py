@@ -24,6 +24,10 @@ from mccr_dist.store import SourceFile
 from mccr_dist.store.formats import write_manifest
 
 SHARD_RATINGS = 400_000
+# Every shard has rows in every staged file, and reads far more of each than it needs once the shards are many.
+# Past this number, the rows are first gathered by spans of shards.
+REGROUP_SHARDS = 256
+SPAN_SHARDS = 32
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,11 @@ def plan_reading(job: Job, files: list[SourceFile], validation_files: list[Sourc
 
 
 def shard_count(rows: int) -> int:
-    return max(1 << max(-(-rows // SHARD_RATINGS) - 1, 0).bit_length(), 2)
+    """A power of two up to 32, and then four steps to each doubling, so that shards stay nearly full."""
+    needed = max(-(-rows // SHARD_RATINGS), 2)
+    power = 1 << (needed - 1).bit_length()
+    step = power if power <= 32 else power // 8
+    return -(-needed // step) * step
 
 
 @dataclass(frozen=True)
@@ -141,6 +149,9 @@ def _read_and_clean(context: Context, reading: Reading) -> tuple[_Counted, dict[
         staged += piece.staged
     scales = ratings.resolve_scales(plan, tally)
     shards = job.graph.shards or shard_count(tally.rows)
+    if shards > REGROUP_SHARDS:
+        spans = [range(first, min(first + SPAN_SHARDS, shards)) for first in range(0, shards, SPAN_SHARDS)]
+        staged = [file for files in context.engine.map(tasks.regroup, spans, run, staged, shards) for file in files]
     counted = _Counted.of(context.engine.map(tasks.clean_shard, range(shards), run, plan, scales, staged, shards))
     reasons = sum((shard.reasons for shard in counted.shards), reasons)
     duplicates = sum(shard.duplicates for shard in counted.shards)

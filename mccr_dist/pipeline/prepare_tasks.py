@@ -19,6 +19,8 @@ from mccr_dist.store.runs import RunFolder
 
 COUNT = "count"
 _GROUP_ROWS = 1 << 14
+# A third of the time of Parquet's defaults, to write and to read, for files that are little larger.
+_SCRATCH = {"use_dictionary": False, "compression": "lz4", "write_statistics": False}
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,39 @@ def stage_piece(numbered: tuple[int, Piece], run: RunFolder, plan: ReadPlan, giv
     for index, batch in enumerate(read_piece(plan, piece)):
         tally += batch.tally
         reasons += _keep_rejects(run, f"{number:05}-{index:05}", batch.rejects)
-        hashes = hash_ids(batch.table[columns.USER])
-        order = np.argsort(hashes)
-        table = batch.table.append_column(USER_HASH, pa.array(hashes)).take(order)
+        table = batch.table.append_column(USER_HASH, pa.array(hash_ids(batch.table[columns.USER])))
         table = table.append_column(GIVEN, pa.array(np.full(len(table), is_given)))
-        starts = np.arange(0, len(table), _GROUP_ROWS)
-        bounds = hashes[order][np.stack([starts, np.minimum(starts + _GROUP_ROWS, len(table)) - 1])]
-        staged.append(Staged(f"scratch/read-{number:05}-{index:05}.parquet", bounds))
-        write_table(run / staged[-1].name, table, row_group_size=_GROUP_ROWS, write_statistics=False)
+        staged.append(_stage(run, f"scratch/read-{number:05}-{index:05}.parquet", table))
     return PieceRead(tally, reasons, staged)
+
+
+def regroup(span: range, run: RunFolder, staged: list[Staged], shards: int) -> list[Staged]:
+    """Gather the rows of a span of shards, into a file for each."""
+    table = _gather(run, staged, span, shards)
+    owners = shard_of(table[USER_HASH].to_numpy(), shards)
+    return [_stage(run, f"scratch/shard-{index:05}.parquet", table.filter(owners == index)) for index in span]
+
+
+def _stage(run: RunFolder, name: str, table: pa.Table) -> Staged:
+    table = table.take(np.argsort(table[USER_HASH].to_numpy()))
+    write_table(run / name, table, row_group_size=_GROUP_ROWS, **_SCRATCH)
+    starts = np.arange(0, len(table), _GROUP_ROWS)
+    ends = np.minimum(starts + _GROUP_ROWS, len(table)) - 1
+    return Staged(name, table[USER_HASH].to_numpy()[np.stack([starts, ends])])
+
+
+def _gather(run: RunFolder, staged: list[Staged], span: range, shards: int) -> pa.Table:
+    """The rows of some shards. The first file is always opened, for its columns."""
+    parts: list[pa.Table] = []
+    for file in staged:
+        first, last = shard_of(file.bounds, shards)
+        groups = np.flatnonzero((first < span.stop) & (span.start <= last)).tolist()
+        if groups or not parts:
+            with (run / file.name).open() as stream:
+                table = pq.ParquetFile(stream).read_row_groups(groups)
+            owners = shard_of(table[USER_HASH].to_numpy(), shards)
+            parts.append(table.filter((span.start <= owners) & (owners < span.stop)))
+    return pa.concat_tables(parts)
 
 
 @dataclass(frozen=True)
@@ -71,16 +97,8 @@ class ShardCounts:
 def clean_shard(
     index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int
 ) -> ShardCounts:
-    parts: list[pa.Table] = []
-    for file in staged:
-        first, last = shard_of(file.bounds, shards)
-        groups = np.flatnonzero((first <= index) & (index <= last)).tolist()
-        if groups or not parts:
-            with (run / file.name).open() as stream:
-                table = pq.ParquetFile(stream).read_row_groups(groups)
-            parts.append(table.filter(shard_of(table[USER_HASH].to_numpy(), shards) == index))
-    cleaned = clean(pa.concat_tables(parts), plan, scales)
-    write_table(run / _rows_name(index, 0), cleaned.table)
+    cleaned = clean(_gather(run, staged, range(index, index + 1), shards), plan, scales)
+    write_table(run / _rows_name(index, 0), cleaned.table, **_SCRATCH)
     reasons = _keep_rejects(run, f"{index:05}", cleaned.rejects)
     return ShardCounts(*_count(cleaned.table), cleaned.duplicates, cleaned.dropped, reasons)
 
@@ -91,7 +109,7 @@ def prune_shard(index: int, run: RunFolder, turn: int, items: pa.Array, least: i
     table = table.filter(pc.is_in(table[columns.ITEM], items))
     _, users = encode(table[columns.USER])
     table = table.filter(np.bincount(users)[users] >= least)
-    write_table(run / _rows_name(index, turn), table)
+    write_table(run / _rows_name(index, turn), table, **_SCRATCH)
     return ShardCounts(*_count(table))
 
 

@@ -131,6 +131,21 @@ def test_hashes_are_the_same_in_every_release():
     assert pair_draws(hashes[:1], hashes[1:2], seed=7).item() == 0.8502376849649004
 
 
-@pytest.mark.parametrize(("rows", "shards"), [(1, 2), (800_000, 2), (800_001, 4), (10_000_000, 32)])
+@pytest.mark.parametrize(
+    ("rows", "shards"),
+    [(1, 2), (800_000, 2), (800_001, 4), (10_000_000, 32), (13_000_000, 40), (29_000_000, 80), (10**9, 2560)],
+)
 def test_the_number_of_shards_follows_the_data(rows, shards):
     assert shard_count(rows) == shards
+
+
+def test_gathering_many_shards_by_spans_gives_the_same_graph(tmp_path, monkeypatch):
+    frame, settings = made_up(15, 30, 200), {"graph.shards": 11}  # so few users that some shards are empty
+    monkeypatch.setattr("mccr_dist.pipeline.prepare_tasks._GROUP_ROWS", 16)
+    direct = prepared(tmp_path / "direct", frame, settings)
+    monkeypatch.setattr("mccr_dist.pipeline.prepare.REGROUP_SHARDS", 10)
+    monkeypatch.setattr("mccr_dist.pipeline.prepare.SPAN_SHARDS", 4)
+    regrouped = prepared(tmp_path / "regrouped", frame, settings)
+    assert 0 in direct.info.shard_users and regrouped.info.shard_ratings == direct.info.shard_ratings
+    for name in set(direct.folder.files()) - {"manifest.json"}:
+        assert (regrouped.folder / name).read_bytes() == (direct.folder / name).read_bytes(), name
