@@ -12,6 +12,7 @@ from mccr_dist.errors import TrainingError
 from mccr_dist.jit import cached_jit
 
 _BLOCK = 256
+_TILE = 32
 # Counts well below this are mostly chance, so the damping of popular items hardly tells them apart.
 RARE_COUNT = 20
 
@@ -57,15 +58,15 @@ def fit_item_item(shards: Iterable[scipy.sparse.csr_matrix], items: int, setting
     gram *= np.float32(counts.sum() / total if total else 1)
     np.fill_diagonal(gram, gram.diagonal() * (1 + settings.count_l2) + settings.l2)
     _invert_upper(gram)
+    _mirror_upper(gram)
 
     kept = min(settings.neighbours, head)
     columns, weights = np.empty((head, kept), np.int32), np.empty((head, kept), np.float32)
     scale = (-((counts[:head] + RARE_COUNT) ** -settings.item_power) / gram.diagonal()).astype(np.float32)
     for start in range(0, head, _BLOCK):
         block = slice(start, start + _BLOCK)
-        rows = gram[block] + gram[:, block].T  # the lower triangle is zero
+        rows = gram[block] * scale
         np.fill_diagonal(rows[:, block], 0)
-        rows *= scale
         columns[block] = np.sort(np.argpartition(np.abs(rows), head - kept, axis=1)[:, head - kept :], axis=1)
         weights[block] = np.take_along_axis(rows, columns[block], axis=1)
     return ItemItem(columns, weights)
@@ -76,6 +77,17 @@ def _invert_upper(matrix: np.ndarray) -> None:
     factor, failed = lapack.spotrf(matrix.T, lower=True, overwrite_a=True, clean=False)
     if failed or lapack.spotri(factor, lower=True, overwrite_c=True)[1]:
         raise TrainingError("The item-item matrix cannot be inverted. Raise item_item.l2.")
+
+
+@cached_jit
+def _mirror_upper(matrix: np.ndarray) -> None:
+    """Copy the upper triangle to the lower, in tiles that stay in the cache."""
+    size = len(matrix)
+    for top in range(0, size, _TILE):
+        for left in range(0, top + 1, _TILE):
+            for row in range(top, min(top + _TILE, size)):
+                for column in range(left, min(left + _TILE, row)):
+                    matrix[row, column] = matrix[column, row]
 
 
 @cached_jit
