@@ -15,7 +15,7 @@ from mccr_dist.graph.shards import GraphStore
 from mccr_dist.pipeline.prepare import shard_count
 from mccr_dist.ranking import top_n
 from mccr_dist.store import Location
-from mccr_dist.training.feed import micro_batches
+from mccr_dist.training.task import micro_batches
 
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
 

@@ -80,7 +80,9 @@ class LossSettings(Section):
     kind: Literal["softmax", "bpr", "cpr"] = "softmax"
     """The loss on the overall view. The criterion views use CPR with `cpr`, and otherwise BPR."""
     negatives: int = Field(default=512, ge=1)
-    """Draws of the negatives that a micro-batch shares, for `softmax`."""
+    """Draws of the negatives that a group of users shares, for `softmax`."""
+    negative_users: int | None = Field(default=256, ge=1)
+    """The most users in such a group; null for a whole micro-batch."""
     user_power: float = Field(default=0.5, ge=0, le=1)
     """A target is weighted by its user's count to minus this power."""
     criteria_weight: float = Field(default=0.1, ge=0)
@@ -132,3 +134,6 @@ class ItemItemSettings(Section):
     """A user counts by their number of ratings to minus this power."""
     item_power: float = Field(default=0.1, ge=0, le=1)
     """An item's score is divided by its count plus 20, to this power."""
+    max_drift: float = Field(default=0.05, ge=0, le=1)
+    """A warm start keeps the published signal until the likes have changed by this share since it was fitted.
+    0 fits it every time."""

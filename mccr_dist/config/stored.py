@@ -9,7 +9,7 @@ from typing import Any
 
 from mccr_dist.config.loading import merge
 
-ADDED: dict[str, Any] = {}
+ADDED: dict[str, Any] = {"item_item.max_drift": 0, "loss.negative_users": None}
 """By dotted key, the value that behaves as the releases before the setting did."""
 REMOVED: set[str] = set()
 """The dotted keys that are no longer read."""

@@ -60,14 +60,16 @@ class State:
     attention: Tensor | None = None
 
     def first(self, count: int) -> "State":
-        def cut(vectors: Tensor) -> Tensor:
-            return vectors if len(vectors) == count else vectors[:count]
-
         return State(
-            None if self.whole is None else cut(self.whole),
-            [cut(view) for view in self.views],
+            None if self.whole is None else _first(self.whole, count),
+            [_first(view, count) for view in self.views],
             None if self.attention is None else self.attention[:, :count],
         )
+
+
+def _first(rows: Tensor, count: int) -> Tensor:
+    """Even a slice of all the rows would cost a copy of their gradient."""
+    return rows if len(rows) == count else rows[:count]
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,12 @@ class Embeddings:
     bias: Tensor | None = None
     attention: Tensor | None = None
     scale: Tensor | None = None
+
+    def first(self, count: int) -> "Embeddings":
+        bias, scale = (None if part is None else _first(part, count) for part in (self.bias, self.scale))
+        attention = None if self.attention is None else self.attention[:, :count]
+        criteria = [_first(view, count) for view in self.criteria]
+        return Embeddings(_first(self.overall, count), criteria, bias, attention, scale)
 
     def vectors(self, view: int, rows: Tensor | None = None) -> Tensor:
         """One view's vectors, of all nodes or of some."""
@@ -109,7 +117,7 @@ class Blocks:
 
 
 def mean(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0]) / len(tensors)
+    return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0]).div_(len(tensors))
 
 
 class Encoder(nn.Module, ABC):
@@ -182,14 +190,11 @@ class Encoder(nn.Module, ABC):
         """The embeddings of the blocks' seed users and seed items."""
         history = {side: [self.start(side, blocks.nodes[side])] for side in SIDES}
         for layer, hops in enumerate(blocks.hops):
-            senders = {side: history[side][-1].first(blocks.counts[layer][side]) for side in SIDES}
-            received = {side: hop(self.messages(senders[OTHER[side]])) for side, hop in hops.items()}
+            received = {side: hop(self.messages(history[OTHER[side]][-1])) for side, hop in hops.items()}
+            left = blocks.counts[layer + 1]
+            history = {side: [state.first(left[side]) for state in history[side]] for side in SIDES}
             for side, sums in received.items():
-                state = history[side][-1].first(blocks.counts[layer + 1][side])
-                history[side].append(self.update(layer, side, state, sums))
+                history[side].append(self.update(layer, side, history[side][-1], sums))
         seeds = blocks.counts[-1]
-        users, items = (
-            self.finish(side, blocks.nodes[side][: seeds[side]], [state.first(seeds[side]) for state in history[side]])
-            for side in SIDES
-        )
+        users, items = (self.finish(side, blocks.nodes[side][: seeds[side]], history[side]) for side in SIDES)
         return users, items

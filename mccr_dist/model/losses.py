@@ -1,7 +1,6 @@
 """The losses of one micro-batch. Positions count from the start of its seed users and seed items."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +8,8 @@ from torch.nn import functional
 
 from mccr_dist.config.model import LossSettings
 from mccr_dist.model.encoder import Blocks, Embeddings, Encoder, mean
+from mccr_dist.model.softmax import SharedNegatives
 from mccr_dist.model.sparse import Pairs
-
-_MASKED = -1e4
-# Smaller exponentials change no sum, and would end in denormal numbers, which are slow.
-_NEGLIGIBLE = -30
 
 
 @dataclass(frozen=True)
@@ -30,22 +26,10 @@ class Comparisons:
 
 
 @dataclass(frozen=True)
-class SharedNegatives:
-    """Liked pairs against one set of negatives, which are the first seed items.
-
-    `correction` [negatives] is the log-Q term, and `rated` [2, n] lists the (user, negative) pairs to leave out.
-    """
-
-    pairs: Pairs
-    weights: Tensor
-    correction: Tensor
-    rated: Tensor
-
-
-@dataclass(frozen=True)
 class MicroBatch:
     """`comparisons` has a list per view; that of view 0 is empty where `softmax` takes its place.
 
+    The negatives and the compared items are among the first `front` seed items, so that their gradients stay small.
     `factors` [users, criteria] are the back-door factors, `popularity` [items] is PDA's, and `contrasted` holds the
     positions of the users and of the items in the contrastive loss.
     """
@@ -57,6 +41,7 @@ class MicroBatch:
     popularity: Tensor | None
     contrasted: tuple[Tensor, Tensor]
     examples: int
+    front: int | None = None
 
 
 def margins(scores: Tensor, size: int) -> Tensor:
@@ -78,33 +63,17 @@ def comparison_loss(groups: list[Comparisons], scores: list[Tensor]) -> Tensor:
     return _weighted_mean(torch.cat(losses), torch.cat(weights))
 
 
-class _LogSumExp(torch.autograd.Function):
-    """logsumexp(users @ items.T + shift) over each user's unmasked items, in one [users, items] buffer."""
+def softmax_loss(
+    batch: SharedNegatives, users: Embeddings, items: Embeddings, front: Embeddings | None = None
+) -> Tensor:
+    """Each liked item against an estimate of the sum over all items that its user has not rated.
 
-    @staticmethod
-    def forward(context: Any, users: Tensor, items: Tensor, shift: Tensor, masked: Tensor) -> Tensor:
-        logits = torch.addmm(shift, users, items.T).float()
-        logits[masked[0], masked[1]] = _MASKED
-        largest = logits.amax(1, keepdim=True)
-        weights = logits.sub_(largest).clamp_(min=_NEGLIGIBLE).exp_()
-        totals = weights.sum(1)
-        context.save_for_backward(users.float(), items.float(), weights, totals)
-        return totals.log() + largest[:, 0]
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        users, items, weights, totals = context.saved_tensors
-        rates = (gradient / totals)[:, None]
-        return (weights @ items).mul_(rates), weights.T @ (users * rates), (rates.T @ weights)[0], None
-
-
-def softmax_loss(batch: SharedNegatives, users: Embeddings, items: Embeddings) -> Tensor:
-    """Each liked item against an estimate of the sum over all items that its user has not rated."""
-    count = len(batch.correction)
-    bias = items.offsets(0)
-    shift = batch.correction if bias is None else batch.correction + bias[:count]
-    rest = _LogSumExp.apply(users.overall, items.overall[:count], shift, batch.rated).index_select(0, batch.pairs.users)
-    return _weighted_mean(functional.softplus(rest - _raw_scores(batch.pairs, users, items, 0)), batch.weights)
+    `front` is the start of `items`, as far as the negatives reach.
+    """
+    front = front or items
+    rest = batch.log_denominators(users.overall, front.overall, front.offsets(0))
+    lead = _raw_scores(batch.pairs, users, items, 0) - rest.index_select(0, batch.pairs.users)
+    return _weighted_mean(functional.softplus(-lead), batch.weights)
 
 
 def contrastive_loss(whole: Tensor, view: Tensor, temperature: float) -> Tensor:
@@ -116,9 +85,10 @@ def contrastive_loss(whole: Tensor, view: Tensor, temperature: float) -> Tensor:
 def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> dict[str, Tensor]:
     """The weighted terms of equation 14, but for the penalty on the parameters, which the optimiser applies."""
     users, items = encoder(batch.blocks)
+    front = items if batch.front is None else items.first(batch.front)
 
     def scores(pairs: Pairs, view: int) -> Tensor:
-        found = _raw_scores(pairs, users, items, view)
+        found = _raw_scores(pairs, users, front, view)
         if batch.popularity is not None and not view:
             return (functional.elu(found) + 1) * batch.popularity[pairs.items]
         if settings.kind != "cpr" and encoder.settings.negative_slope != 1:
@@ -129,7 +99,7 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
         groups = batch.comparisons[view]
         return comparison_loss(groups, [scores(group.pairs, view) for group in groups])
 
-    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items)}
+    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items, front)}
     if len(batch.comparisons) > 1:
         terms["criteria"] = settings.criteria_weight * mean([view_loss(k) for k in range(1, len(batch.comparisons))])
     sides = [(side, nodes) for side, nodes in zip((users, items), batch.contrasted, strict=True) if side.criteria]

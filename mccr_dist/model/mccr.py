@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from mccr_dist.config.model import ModelSettings
 from mccr_dist.model.encoder import SIDES, Embeddings, Encoder, Route, Side, Sizes, State, Wiring, mean
 from mccr_dist.model.mixing import mix
+from mccr_dist.model.sparse import centred_rows
 
 
 def _wiring(settings: ModelSettings, criteria: int) -> Wiring:
@@ -56,10 +57,11 @@ class Mccr(Encoder):
     def start(self, side: Side, nodes: Tensor) -> State:
         if f"{side}_global" not in self.tables:
             return State(None)
-        whole = self.rows(side, "global", nodes)
         if side == "item" and self.settings.centre:
             shares = self.tables["item_share"]
-            whole = whole - (shares / shares.sum().clamp(min=1e-12)) @ self.tables["item_global"]
+            whole = centred_rows(self.tables["item_global"], nodes, shares / shares.sum().clamp(min=1e-12))
+        else:
+            whole = self.rows(side, "global", nodes)
         views = range(self.wiring.routes[side].views)
         local = self.settings.local_vectors
         return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
@@ -72,11 +74,12 @@ class Mccr(Encoder):
         views = torch.stack(state.views) if self.settings.aggregator == "mlp" else received
         if self.transforms is not None:
             views = views @ self.transforms[layer].T
-        if side == "item" and self.settings.item_gain != 1:
-            views = views * self.settings.item_gain
-        views = self._activate(views if state.whole is None else views + state.whole)
+        if state.whole is not None:  # an item always has one
+            views = torch.add(state.whole[None], views, alpha=self.settings.item_gain if side == "item" else 1)
+        views = self._activate(views)
         if len(views) == 1:
-            return State(views.squeeze(0), [views.squeeze(0)])
+            only = views.squeeze(0)
+            return State(only, [only])
         parts = list(views)
         query = torch.zeros_like(parts[0])
         if self.attention is not None:  # (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product

@@ -139,3 +139,20 @@ class _Dots(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         users, items = context.saved_tensors
         return context.pairs.by_user.product(gradient, items), context.pairs.by_item.product(gradient, users), None
+
+
+def centred_rows(table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+    """`table[rows] - shares @ table`, whose gradient takes one pass over the table."""
+    return _CentredRows.apply(table, rows, shares)
+
+
+class _CentredRows(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:
+        context.save_for_backward(rows, shares)
+        return table.index_select(0, rows).sub_(shares @ table)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, shares = context.saved_tensors
+        return torch.outer(shares, -gradient.sum(0)).index_add_(0, rows, gradient), None, None

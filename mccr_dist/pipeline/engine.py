@@ -16,7 +16,7 @@ from mccr_dist.params.holder import Holder
 from mccr_dist.params.service import ParameterService
 
 if TYPE_CHECKING:
-    from mccr_dist.training.loop import TrainingTask
+    from mccr_dist.training.task import TrainingTask
 
 T = TypeVar("T")
 

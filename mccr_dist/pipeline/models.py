@@ -98,9 +98,9 @@ def carried_over(source: ModelStore, which: Which, graph: GraphStore, settings: 
     """
     old = source.encoder(which, source.info()).state_dict()
     encoder = new_encoder(settings, sizes_of(graph.info), seed)
-    rows = {"item": _matches(graph.items[columns.ITEM], source.graph.items[columns.ITEM])}
+    rows = {"item": matches(graph.items[columns.ITEM], source.graph.items[columns.ITEM])}
     if any(name.startswith("tables.user") for name in old):
-        rows["user"] = _matches(_all_users(graph), _all_users(source.graph))
+        rows["user"] = matches(_all_users(graph), _all_users(source.graph))
     for name, tensor in encoder.state_dict().items():
         values, stored = tensor.numpy(), old[name].numpy()
         if not name.startswith("tables."):
@@ -115,7 +115,7 @@ def carried_over(source: ModelStore, which: Which, graph: GraphStore, settings: 
 def signal_carried_over(signal: ItemItem, source: GraphStore, graph: GraphStore, most_items: int) -> ItemItem:
     """The signal by this graph's item indices. What falls outside its head is dropped."""
     head = min(graph.info.items, most_items)
-    places = _matches(source.items[columns.ITEM][: signal.head], graph.items[columns.ITEM][:head])
+    places = matches(source.items[columns.ITEM][: signal.head], graph.items[columns.ITEM][:head])
     moved = ItemItem(*(np.zeros((head, array.shape[1]), array.dtype) for array in (signal.columns, signal.weights)))
     kept = places >= 0
     targets = places[signal.columns[kept]]
@@ -124,7 +124,8 @@ def signal_carried_over(signal: ItemItem, source: GraphStore, graph: GraphStore,
     return moved
 
 
-def _matches(ids: pa.ChunkedArray, among: pa.ChunkedArray) -> np.ndarray:
+def matches(ids: pa.ChunkedArray, among: pa.ChunkedArray) -> np.ndarray:
+    """Each id's place among the others, or -1."""
     return pc.index_in(ids, among).fill_null(-1).to_numpy()
 
 

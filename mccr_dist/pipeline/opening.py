@@ -6,7 +6,7 @@ from typing import Any
 
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.loading import flatten, parse_job
-from mccr_dist.config.stored import upgraded
+from mccr_dist.config.stored import ADDED, upgraded
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.monitoring.events import Stage
 from mccr_dist.store import Location, SourceFile, list_inputs
@@ -91,8 +91,12 @@ def require_publishable(output: Location) -> None:
 
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:
+    return upgraded(_written_settings(run))
+
+
+def _written_settings(run: RunFolder) -> dict[str, Any]:
     try:
-        return upgraded(parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml")))
+        return parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml"))
     except FileNotFoundError as error:
         raise DamagedFile(f"{run / 'job.yaml'} is missing. Restore it, or start a new run.") from error
 
@@ -131,9 +135,10 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
     """Refuse changed settings: any, for the `whole` job; else those of the stages that have begun."""
     before, after = (flatten(one.model_dump(mode="json")) for one in (stored_job(run), job))
     begun = [stage for stage in MANIFESTS if is_done(run, stage)] + ["train"] * bool((run / "checkpoints").children())
+    newer = ADDED.keys() - flatten(_written_settings(run)).keys()  # an upgrade between attempts is no change
     changed = [
         f"{key} was {before.get(key)}, and is now {after.get(key)}"
-        for key in sorted(before.keys() | after.keys())
+        for key in sorted((before.keys() | after.keys()) - newer)
         if before.get(key) != after.get(key) and not _under(key, OPERATIONAL) and (whole or _stage_of(key) in begun)
     ]
     if changed:

@@ -37,6 +37,7 @@ def gather_metrics(job: Job, run: RunFolder) -> Metrics:
             "steps": training["phase_start"],
             "refit_steps": training["step"] - training["phase_start"],
             "item_item_weight": model["item_item_weight"],
+            "item_item_drift": training.get("item_item_drift", 0),
             **{name: training.get(name) for name in kept},
         }
     if evaluation := done.get("evaluate"):

@@ -13,8 +13,7 @@ from mccr_dist.model.encoder import Encoder
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.params.checkpoints import Checkpoints, select
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.evaluate import Variant, tally_variants
-from mccr_dist.pipeline.inference import load_scorer
+from mccr_dist.pipeline.item_signal import with_signals, with_signals_of
 from mccr_dist.pipeline.models import (
     BOTH,
     PREFIXES,
@@ -23,20 +22,14 @@ from mccr_dist.pipeline.models import (
     Which,
     carried_over,
     misfit,
-    signal_carried_over,
     sizes_of,
 )
 from mccr_dist.pipeline.opening import split_change
-from mccr_dist.ranking.item_item import fit_item_item
 from mccr_dist.store.publishing import published
 from mccr_dist.store.runs import RunFolder
-from mccr_dist.training.feed import micro_batches
-from mccr_dist.training.loop import TrainingTask
 from mccr_dist.training.memory import GIB, require_memory
 from mccr_dist.training.progress import Progress
-
-BLEND_WEIGHTS = (0, 0.1, 0.3, 0.75, 2)
-USUAL_BLEND_WEIGHT = 0.75
+from mccr_dist.training.task import TrainingTask, micro_batches
 
 
 @dataclass(frozen=True)
@@ -67,7 +60,8 @@ def train(context: Context, kept: tuple[Which, ...] = BOTH) -> None:
         context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
 
     service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
-    task = TrainingTask(job, graph, service, Beginning(job, graph, _warm_source(context)))
+    source = _warm_source(context)
+    task = TrainingTask(job, graph, service, Beginning(job, graph, source))
     context.stop.defers = True
     try:
         engine.train(task, context.stop.requested)
@@ -81,11 +75,9 @@ def train(context: Context, kept: tuple[Which, ...] = BOTH) -> None:
     for which in kept:
         files |= models.write(which, select(last.arrays, PREFIXES[which]))
     del last
-    for entry in engine.map(_fit_signal, kept if job.item_item.enabled else (), models, job):
-        files |= entry
     info = ModelInfo(job.model.model_dump(mode="json"), files, progress.step, 0, asdict(progress), 0)
     if job.item_item.enabled:
-        info = replace(info, item_item_weight=_blend_weight(context, models, info))
+        info = with_signals(context, models, info, source, kept)
     models.commit(replace(info, seconds=time.perf_counter() - started))
 
 
@@ -95,19 +87,15 @@ def carry_model_over(context: Context, source: RunFolder) -> None:
     job, graph, models, old = context.job, context.graph, ModelStore(context.run), ModelStore(source)
     if reason := misfit(old, graph, job.model):
         raise InputError(f"The model of run {source.id} cannot be reused: {reason}. Train a new one with `mccr run`.")
-    info, files = old.info(), dict[str, str]()
+    files: dict[str, str] = {}
     for which in BOTH:
         weights = carried_over(old, which, graph, job.model, job.seed).state_dict()
         files |= models.write(which, {name: tensor.numpy() for name, tensor in weights.items()})
-        if job.item_item.enabled and (signal := old.signal(which, info)):
-            moved = signal_carried_over(signal, old.graph, graph, job.item_item.max_items)
-            files |= models.write(f"item-item-{which}", asdict(moved))
-    weight = info.item_item_weight if job.item_item.weight is None else job.item_item.weight
-    training = asdict(Progress(0, info.training["cold_steps"])) | {"refreshed_from": source.id}
-    seconds = time.perf_counter() - started
-    models.commit(
-        ModelInfo(job.model.model_dump(mode="json"), files, 0, weight * job.item_item.enabled, training, seconds)
-    )
+    training = asdict(Progress(0, old.info().training["cold_steps"])) | {"refreshed_from": source.id}
+    info = ModelInfo(job.model.model_dump(mode="json"), files, 0, 0, training, 0)
+    if job.item_item.enabled:
+        info = with_signals_of(old, context, models, info, BOTH)
+    models.commit(replace(info, seconds=time.perf_counter() - started))
 
 
 def _warm_source(context: Context) -> ModelStore | None:
@@ -126,25 +114,3 @@ def _warm_source(context: Context) -> ModelStore | None:
         reason = str(error)
     context.warn(f"starting cold, not from the published model: {reason}")
     return None
-
-
-def _fit_signal(which: Which, models: ModelStore, job: Job) -> dict[str, str]:
-    graph = models.graph
-    likes = (graph.shard(index).liked(which == "final", graph.info.items) for index in range(graph.info.shards))
-    return models.write(f"item-item-{which}", vars(fit_item_item(likes, graph.info.items, job.item_item)))
-
-
-def _blend_weight(context: Context, models: ModelStore, info: ModelInfo) -> float:
-    if context.job.item_item.weight is not None:
-        return context.job.item_item.weight
-    scorer = load_scorer(context.engine, models, "selected", info, context.service)
-    variants: dict[float, Variant] = {weight: {"signal_weight": weight} for weight in BLEND_WEIGHTS}
-    tallies = tally_variants(context, scorer, variants, context.job.train.validation_users)
-    # Recall and NDCG at both cutoffs vote together, which is steadier than any one of them.
-    merit = {weight: tally.accuracy[:, 2:].prod() ** 0.25 for weight, tally in tallies.items()}
-    # Accuracy is flat near the best weight, so another must beat the usual one by more than the noise of so few users.
-    noise = 0.5 / max(tallies[0].users, 1) ** 0.5
-    best = max(merit, key=merit.__getitem__)
-    weight = best if merit[best] > merit[USUAL_BLEND_WEIGHT] * (1 + noise) else USUAL_BLEND_WEIGHT
-    context.emit(Notice(f"item-item weight {weight:g}, chosen on validation"))
-    return weight

@@ -1,5 +1,7 @@
 """Micro-batches. Each follows from the seed, the step and its slot in the step, and from nothing else."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -9,9 +11,10 @@ from mccr_dist.graph.sampling import Frontier, Sampler
 from mccr_dist.graph.views import in_view
 from mccr_dist.model.adjustment import backdoor_factors
 from mccr_dist.model.encoder import SIDES, Side
-from mccr_dist.model.losses import Comparisons, MicroBatch, SharedNegatives
+from mccr_dist.model.losses import Comparisons, MicroBatch
+from mccr_dist.model.softmax import SharedNegatives
 from mccr_dist.model.sparse import Pairs
-from mccr_dist.training.negatives import Rows, bpr_rows, cpr_rows, shared_negatives
+from mccr_dist.training.negatives import Rows, bpr_rows, cpr_rows, grouped_negatives
 
 LEAST_PROPENSITY = 0.1
 
@@ -41,26 +44,28 @@ class BatchMaker:
         few = drawn
         if self._loss.criteria_targets and len(drawn) > self._loss.criteria_targets:
             few = np.sort(rng.choice(drawn, self._loss.criteria_targets, replace=False))
-        targets = [among[in_view(edges.masks[among], view)] for view, among in self._by_view(drawn, few)]
+        among = [drawn] + [few] * (self._views - 1)
+        targets = [chosen[in_view(edges.masks[chosen], view)] for view, chosen in enumerate(among)]
 
         seeds = {side: Frontier(edges.counts[side]) for side in SIDES}
-        uses_softmax = self._loss.kind == "softmax" and len(targets[0]) > 0
-        if uses_softmax:
-            negatives, correction = shared_negatives(self._cumulative, self._loss.negatives, rng)
-            seeds["item"].add(negatives)
-        rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
         seeds["user"].add(edges.ends["user"][drawn])
-        seeds["item"].add(
-            np.concatenate([edges.ends["item"][drawn], *(part.unobserved.ravel() for view in rows for part in view)])
-        )
+        uses_softmax = self._loss.kind == "softmax" and len(targets[0]) > 0
+        groups = math.ceil(len(seeds["user"]) / self._loss.negative_users) if self._loss.negative_users else 1
+        negatives = grouped_negatives(self._cumulative, self._loss.negatives, groups, rng) if uses_softmax else []
+        rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
+        compared = [items.ravel() for view in rows for part in view for items in (part.liked, part.unobserved)]
+        seeds["item"].add(np.concatenate([*(items for items, _ in negatives), *compared]))
+        front = len(seeds["item"])
+        seeds["item"].add(edges.ends["item"][drawn])
 
         users, items = seeds["user"].nodes, seeds["item"].nodes
         contrasted = few if self._loss.contrastive_weight else few[:0]
         user_nodes, item_nodes = (seeds[side].positions[np.unique(edges.ends[side][contrasted])] for side in SIDES)
         pda = self._loss.popularity == "pda"
         return MicroBatch(
-            softmax=self._softmax(targets[0], correction, seeds) if uses_softmax else None,
-            comparisons=[[_comparisons(part, seeds) for part in view] for view in rows],
+            softmax=self._softmax(targets[0], negatives, seeds) if uses_softmax else None,
+            comparisons=[[_comparisons(part, seeds, front) for part in view] for view in rows],
+            front=front,
             factors=torch.from_numpy(self._factors[users]),
             popularity=torch.from_numpy(self._popularity[items] ** self._loss.pda_power) if pda else None,
             contrasted=(torch.from_numpy(user_nodes).long(), torch.from_numpy(item_nodes).long()),
@@ -68,9 +73,6 @@ class BatchMaker:
             # Last, because sampling grows the seeds.
             blocks=self._sampler.sample(seeds, held if self._job.train.hold_out else None, rng),
         )
-
-    def _by_view(self, drawn: np.ndarray, few: np.ndarray) -> list[tuple[int, np.ndarray]]:
-        return [(view, few if view else drawn) for view in range(self._views)]
 
     def _draw_targets(self, rng: np.random.Generator) -> np.ndarray:
         count = len(self.edges)
@@ -98,19 +100,35 @@ class BatchMaker:
             for size, wanted in ((2, twos), (3, count - twos))
         ]
 
-    def _softmax(self, targets: np.ndarray, correction: np.ndarray, seeds: dict[Side, Frontier]) -> SharedNegatives:
-        users, items = (seeds[side].positions.take(self.edges.ends[side]) for side in SIDES)
-        rated = np.flatnonzero((users >= 0) & (items >= 0) & (items < len(correction)))
+    def _softmax(
+        self, targets: np.ndarray, negatives: list[tuple[np.ndarray, np.ndarray]], seeds: dict[Side, Frontier]
+    ) -> SharedNegatives:
+        """The seed users and the edges are both in the order of the users, so a group's edges lie together."""
+        ends, rated = self.edges.ends, []
+        columns = np.full(self.edges.counts["item"], -1, np.int32)
+        parts = np.array_split(seeds["user"].nodes, len(negatives))
+        for members, (items, _) in zip(parts, negatives, strict=True):
+            start, stop = np.searchsorted(ends["user"], np.array([members[0], members[-1] + 1], np.int32))
+            columns[items] = np.arange(len(items))
+            found = columns.take(ends["item"][start:stop])
+            columns[items] = -1
+            hits = np.flatnonzero(found >= 0)
+            rows = seeds["user"].positions[ends["user"][start + hits]] - seeds["user"].positions[members[0]]
+            rated.append(np.stack([rows, found[hits]])[:, rows >= 0])
+        users, liked = (seeds[side].positions.take(ends[side].take(targets)) for side in SIDES)
+        drawn, corrections = zip(*negatives, strict=True)
         return SharedNegatives(
-            Pairs.of(users[targets], items[targets], len(seeds["user"]), len(seeds["item"])),
+            Pairs.of(users, liked, len(seeds["user"]), len(seeds["item"])),
             torch.from_numpy(self._weights(targets)),
-            torch.from_numpy(correction),
-            torch.from_numpy(np.stack([users[rated], items[rated]])).long(),
+            torch.from_numpy(np.concatenate(corrections)),
+            torch.from_numpy(np.concatenate(rated, axis=1)).long(),
+            torch.from_numpy(seeds["item"].positions[np.concatenate(drawn)]).long(),
+            (list(map(len, parts)), list(map(len, drawn)), [pairs.shape[1] for pairs in rated]),
         )
 
 
-def _comparisons(rows: Rows, seeds: dict[Side, Frontier]) -> Comparisons:
+def _comparisons(rows: Rows, seeds: dict[Side, Frontier], front: int) -> Comparisons:
     users = np.tile(seeds["user"].positions[rows.users.ravel()], 2)
     items = seeds["item"].positions[np.concatenate([rows.liked.ravel(), rows.unobserved.ravel()])]
-    pairs = Pairs.of(users, items, len(seeds["user"]), len(seeds["item"]))
+    pairs = Pairs.of(users, items, len(seeds["user"]), front)
     return Comparisons(pairs, rows.users.shape[1], rows.keep, torch.from_numpy(rows.weights))

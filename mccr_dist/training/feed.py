@@ -11,14 +11,14 @@ from mccr_dist.model.encoder import Encoder
 from mccr_dist.model.losses import MicroBatch
 from mccr_dist.training.batches import BatchMaker
 from mccr_dist.training.ranks import Ranks
-
-
-def micro_batches(job: Job, shards: int) -> int:
-    return job.train.micro_batches or min(shards, 4)
+from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 
 
 class Feed:
-    """Loads a shard when it is first needed. With `ahead`, a thread samples the next step while this one computes."""
+    """Loads a shard when it is needed, and keeps the first ones, up to `RESIDENT_RATINGS`.
+
+    With `ahead`, a thread samples the next step while this one computes.
+    """
 
     def __init__(
         self, job: Job, graph: GraphStore, encoder: Encoder, ranks: Ranks, with_validation: bool, ahead: bool
@@ -27,12 +27,13 @@ class Feed:
         self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
         self._with_validation = with_validation
         self._makers: dict[int, BatchMaker] = {}
+        self._room = RESIDENT_RATINGS
         self._pool = ThreadPoolExecutor(1, "sampler") if ahead else None
         self._coming: dict[int, Future[tuple[list[MicroBatch], float]]] = {}
 
     def own_shards(self) -> list[ShardEdges]:
-        """The shards that this rank answers for in validation. Over the ranks, each shard comes once."""
-        indices = range(self._graph.info.shards)
+        """The shards that this rank answers for in validation. Over the ranks, each validated shard comes once."""
+        indices = range(validated_shards(self._job, self._graph.info))
         size, rank = self._ranks.size, self._ranks.rank
         return [self._maker(index).edges for index in indices if index % self.per_step % size == rank]
 
@@ -58,7 +59,11 @@ class Feed:
         return batches if device.type == "cpu" else to_device(batches, device), time.perf_counter() - started
 
     def _maker(self, index: int) -> BatchMaker:
-        if index not in self._makers:
-            edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
-            self._makers[index] = BatchMaker(edges, self._job, self._encoder.scored_criteria, self.per_step)
-        return self._makers[index]
+        if index in self._makers:
+            return self._makers[index]
+        edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
+        maker = BatchMaker(edges, self._job, self._encoder.scored_criteria, self.per_step)
+        if self._room > 0:
+            self._makers[index] = maker
+            self._room -= len(edges)
+        return maker

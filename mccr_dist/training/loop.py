@@ -3,37 +3,24 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from mccr_dist.config import Job
 from mccr_dist.errors import Stopped, TrainingError
-from mccr_dist.graph.shards import GraphStore
 from mccr_dist.model.device import denormals_flushed, torch_threads
-from mccr_dist.model.encoder import Encoder
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
-from mccr_dist.params.service import ParameterService
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.ranks import Ranks
+from mccr_dist.training.task import TrainingTask
 from mccr_dist.training.validation import validate
 
 # Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
 GPU_STEPS_BETWEEN_REPORTS = 10
-
-
-@dataclass(frozen=True)
-class TrainingTask:
-    """`begin` gives the encoder and progress to start from where there is no checkpoint."""
-
-    job: Job
-    graph: GraphStore
-    service: ParameterService
-    begin: Callable[[], tuple[Encoder, Progress]]
 
 
 class Trainer:

@@ -8,7 +8,7 @@ from mccr_dist.config import Job
 from mccr_dist.errors import InputError
 from mccr_dist.graph.shards import GraphInfo
 from mccr_dist.model.encoder import Encoder
-from mccr_dist.training.feed import micro_batches
+from mccr_dist.training.task import micro_batches
 
 GIB = 1 << 30
 PROCESS = 0.5 * GIB

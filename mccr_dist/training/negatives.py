@@ -61,8 +61,23 @@ def cpr_rows(
     return Rows(users, liked, np.roll(liked, -1, axis=1), weights[drawn].mean(1), int(np.ceil(len(drawn) / beta)))
 
 
-def shared_negatives(cumulative: np.ndarray, draws: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Distinct items, drawn by their `cumulative` chances, and the log of how many items each stands for."""
-    items, times = np.unique(np.searchsorted(cumulative, rng.random(draws), side="right"), return_counts=True)
+def shared_negatives(
+    cumulative: np.ndarray, draws: int, rng: np.random.Generator, part: np.ndarray | int = 0, parts: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct items, drawn by their `cumulative` chances, and the log of how many items each stands for.
+
+    Each draw has its own stratum of the chances, and falls in the given `part` of it.
+    """
+    points = (np.arange(draws) + (part + rng.random(draws)) / parts) / draws
+    drawn = np.searchsorted(cumulative, np.minimum(points, np.nextafter(1, 0)), side="right")
+    items, times = np.unique(drawn, return_counts=True)
     chances = cumulative[items] - np.where(items > 0, cumulative[items - 1], 0)
     return items, np.log(times / (draws * chances)).astype(np.float32)
+
+
+def grouped_negatives(
+    cumulative: np.ndarray, draws: int, groups: int, rng: np.random.Generator
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`shared_negatives` for each group. They divide every stratum, so each item comes up about as often as is due."""
+    parts = rng.permuted(np.broadcast_to(np.arange(groups)[:, None], (groups, draws)), axis=0)
+    return [shared_negatives(cumulative, draws, rng, part, groups) for part in parts]

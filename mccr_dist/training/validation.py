@@ -1,4 +1,4 @@
-"""Accuracy on the validation rows during training: exact propagation, with each rank scoring its own shards."""
+"""Accuracy on the validation rows during training: unsampled propagation, with each rank scoring its own shards."""
 
 import math
 
@@ -17,13 +17,17 @@ CUTOFF = 20
 
 
 def validate(encoder: Encoder, shards: list[ShardEdges], most_users: int, ranks: Ranks) -> tuple[float, float] | None:
-    """Recall@20 and NDCG@20, the same on every rank; None where nobody likes a validation item."""
-    items = embed_items(encoder, lambda sent: ranks.total(item_sums(encoder, shards, sent)))
+    """Recall@20 and NDCG@20, the same on every rank; None where nobody likes a validation item.
+
+    Where the ranks bring only some of the graph's shards, their users stand for all.
+    """
+    brought, whole = sum(ranks.each(len(shards))), max(ranks.each(shards[0].shards if shards else 0))
+    items = embed_items(encoder, lambda sent: ranks.total(item_sums(encoder, shards, sent)).mul_(whole / brought))
     catalogue = item_vectors(items.embeddings)
     sums = np.zeros(4)
     for edges in shards:
         truth = edges.shard.truth(len(catalogue))
-        chosen = np.flatnonzero(truth.getnnz(axis=1))[: math.ceil(most_users / edges.shards)]
+        chosen = np.flatnonzero(truth.getnnz(axis=1))[: math.ceil(most_users / brought)]
         users = user_vectors(embed_users(encoder, edges, items), items.embeddings, 0, torch.from_numpy(chosen))
         if users.abs().sum() * catalogue.abs().max() < torch.finfo().max / 2:
             _, lists = top_n(users, catalogue, CUTOFF, edges.shard.rated(False, len(catalogue))[chosen])

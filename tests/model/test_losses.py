@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from mccr_dist.model.encoder import Embeddings
 from mccr_dist.model.losses import Comparisons, SharedNegatives, comparison_loss, loss_terms, softmax_loss
-from mccr_dist.model.sparse import Pairs
+from mccr_dist.model.sparse import Pairs, centred_rows
 from tests import plain
 from tests.helpers import VIEWS, small_job
 from tests.parts import UNLIMITED, assert_close, compared, encoder_for, maker_for, propagated
@@ -115,8 +115,9 @@ def test_pda_trains_on_the_score_times_popularity(tiny):
     assert_close(terms["overall"], -functional.logsigmoid(scores[user, i] - scores[user, j]).mean())
 
 
-def test_with_many_negatives_the_sampled_softmax_is_the_full_one(tiny):
-    many = {"loss": {"kind": "softmax", "negatives": 400_000, "user_power": 0.5}}
+@pytest.mark.parametrize("group", [None, 7, 1])
+def test_with_many_negatives_the_sampled_softmax_is_the_full_one(tiny, group):
+    many = {"loss": {"kind": "softmax", "negatives": 20_000, "negative_users": group, "user_power": 0.5}}
     batch, terms, (scores,), rows = setting(tiny, MF, many)
     user, item = batch.blocks.nodes["user"][batch.softmax.pairs.users], batch.blocks.nodes["item"]
     liked = scores[user, item[batch.softmax.pairs.items]].exp()
@@ -131,13 +132,16 @@ def test_the_softmax_loss_has_the_gradients_of_its_formula():
     leaves = [torch.tensor(rng.normal(size=shape), dtype=torch.float32) for shape in ((4, 3), (7, 3), (7, 1))]
     users, items, bias = (leaf.requires_grad_() for leaf in leaves)
     user, liked = np.array([0, 0, 1, 3]), np.array([1, 6, 5, 2])
-    weights, correction = torch.tensor([1, 1, 0.5, 2]), torch.tensor([0.1, 0.7, -0.3, 1.2])
-    rated = torch.tensor([[0, 3, 3], [1, 2, 0]])
-    batch = SharedNegatives(Pairs.of(user, liked, 4, 7), weights, correction, rated)
-    found = softmax_loss(batch, Embeddings(users), Embeddings(items, bias=bias))
+    weights = torch.tensor([1, 1, 0.5, 2])
+    negatives, correction = torch.tensor([0, 1, 3, 3, 2]), torch.tensor([2, 3, 0.5, 4, 1.5]).log()
+    rated, sizes = torch.tensor([[0, 0], [1, 1]]), ([3, 1], [3, 2], [1, 1])
+    batch = SharedNegatives(Pairs.of(user, liked, 4, 7), weights, correction, rated, negatives, sizes)
+    catalogue = Embeddings(items, bias=bias)
+    found = softmax_loss(batch, Embeddings(users), catalogue, catalogue.first(4))
 
-    odds, unrated = (users @ items.T + bias.T).exp(), torch.ones(4, 4).index_put(tuple(rated), torch.zeros(3))
-    rest = (odds[:, :4] * correction.exp() * unrated).sum(1)
+    odds = (users @ items.T + bias.T).exp()
+    stands_for = torch.tensor([[2, 0, 0, 0.5], [2, 3, 0, 0.5], [2, 3, 0, 0.5], [0, 0, 0, 4]])
+    rest = (odds[:, :4] * stands_for).sum(1)
     expected = -(odds[user, liked] / (odds[user, liked] + rest[user])).log() @ weights / weights.sum()
     assert_close(found, expected)
     for one, other in zip(torch.autograd.grad(found, leaves), torch.autograd.grad(expected, leaves), strict=True):
@@ -154,6 +158,14 @@ def test_dot_products_of_repeated_pairs_and_their_gradients(count):
     assert_close(found, expected, 1e-12)
     for one, other in zip(*(torch.autograd.grad(d @ weights, (users, items)) for d in (found, expected)), strict=True):
         assert_close(one, other, 1e-12)
+
+
+def test_centred_rows_and_their_gradient():
+    rng = np.random.default_rng(0)
+    table, rows = torch.tensor(rng.normal(size=(6, 3)), requires_grad=True), torch.tensor([4, 0, 2])
+    shares = torch.from_numpy(rng.dirichlet(np.ones(6)))
+    assert_close(centred_rows(table, rows, shares), table[rows] - shares @ table, 1e-12)
+    assert torch.autograd.gradcheck(centred_rows, (table, rows, shares))
 
 
 def test_a_view_with_no_targets_adds_no_loss():

@@ -13,7 +13,9 @@ import yaml
 import mccr_dist
 from mccr_dist.config import build_job, stored
 from mccr_dist.config.loading import flatten
-from mccr_dist.pipeline.opening import OPERATIONAL
+from mccr_dist.pipeline.opening import OPERATIONAL, require_same_settings, stored_job
+from mccr_dist.store import Location
+from mccr_dist.store.runs import RunFolder
 from tests.nightly.support import Night, by_user
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -79,6 +81,15 @@ def test_its_checkpoints_resume(night):
     shutil.rmtree(final.parent)
     night.stage("train", "second")
     assert "resuming from the checkpoint" in night.said() and final.read_bytes() == before
+
+
+def test_its_unfinished_run_resumes_under_a_job_that_names_no_newer_setting(night):
+    settings = yaml.safe_load(night.path("second", "job.yaml").read_text())
+    run = RunFolder(Location.of(night.output), "second")
+    assert build_job(settings).loss.negative_users != stored_job(run).loss.negative_users
+    require_same_settings(run, build_job(settings), whole=True)
+    with pytest.raises(mccr_dist.InputError, match="seed was"):
+        require_same_settings(run, build_job(settings, {"seed": 99}), whole=True)
 
 
 def test_every_setting_that_came_or_went_since_has_an_entry_in_config_stored():

@@ -96,6 +96,30 @@ def test_it_begins_from_the_weights_before_the_refit_matched_by_id(night, model)
     assert matched >= ({"user", "item"} if model else {"item"})
 
 
+def signal_of(night, run_id):
+    return night.path(run_id, "model/item-item-final.safetensors").read_bytes()
+
+
+def test_the_item_item_signal_is_kept_until_the_nights_changes_add_up(second_night):
+    night, drifts = second_night, []
+    for index, dropped in enumerate((30, 60, 90)):
+        training = night.export(RATINGS[dropped:]).run(f"warm-{index}", **WARM).metrics["training"]
+        drifts.append(training["item_item_drift"])
+        assert ("signal kept" in night.said()) == bool(drifts[-1])
+    assert drifts == pytest.approx([0.02, 0.04, 0], abs=0.008)
+    night.run("cold")
+    assert signal_of(night, "warm-2") == signal_of(night, "cold") != signal_of(night, "warm-1")
+
+
+@pytest.mark.parametrize("changes", [{"item_item.max_drift": 0}, {"item_item.l2": 5}, {}], ids=str)
+def test_the_signal_is_fitted_anew_on_request_with_other_settings_or_after_damage(second_night, changes):
+    if not changes:
+        second_night.path("first", "model/item-item-final.safetensors").write_bytes(b"cut")
+    second_night.run("warm", **WARM, **changes)
+    assert "signal kept" not in second_night.said() and second_night.published() == "warm"
+    assert ("fails its checksum" in second_night.said(warnings_only=True)) == (not changes)
+
+
 def test_an_interrupted_warm_start_resumes_exactly(second_night):
     night = second_night.export(tonight())
 

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 import torch
 
+from mccr_dist.graph.shards import GraphStore
 from mccr_dist.model.losses import loss_terms
 from mccr_dist.training.feed import Feed
-from mccr_dist.training.negatives import shared_negatives
+from mccr_dist.training.negatives import grouped_negatives
 from mccr_dist.training.ranks import Ranks
 from tests import plain
 from tests.helpers import VIEWS, made_up, placed, prepared, small_job
@@ -59,6 +60,18 @@ def test_ranks_divide_the_batches_and_the_shards_that_one_rank_would_have(tiny, 
     for feed in feeds:
         feed.close()
     assert sorted(owned) == [graph.first_user(index) for index in range(3)]
+
+
+def test_shards_past_the_resident_ones_are_read_again_and_give_the_same_batches(tiny, monkeypatch):
+    graph, job, reads = tiny(3)[0], small_job(FEW_NEIGHBOURS, {"train.micro_batches": 3}), []
+    parts = (job, graph, encoder_for(job, graph), Ranks(torch.device("cpu")), False, False)
+    expected = [Feed(*parts).batches(step)[0] for step in range(2)]
+    read = GraphStore.shard
+    monkeypatch.setattr(GraphStore, "shard", lambda self, index: reads.append(index) or read(self, index))
+    monkeypatch.setattr("mccr_dist.training.feed.RESIDENT_RATINGS", 1)
+    feed = Feed(*parts)
+    assert same([feed.batches(step)[0] for step in range(2)], expected)
+    assert reads == [0, 1, 2, 1, 2]
 
 
 def test_the_targets_of_a_batch_carry_no_message_in_it(tiny):
@@ -121,8 +134,13 @@ def test_cpr_finds_the_only_tuple_that_dense_data_allows(tmp_path):
 
 
 def test_shared_negatives_each_stand_for_one_item_on_average():
-    chances, rng, total = np.array([0.5, 0, 0.3, 0.15, 0.05, 0]), np.random.default_rng(0), np.zeros(6)
+    chances, rng, total = np.array([0.5, 0, 0.3, 0.15, 0.05, 0]), np.random.default_rng(0), np.zeros((3, 6))
     for _ in range(2000):
-        items, correction = shared_negatives(np.cumsum(chances), 16, rng)
-        total[items] += np.exp(correction)
-    np.testing.assert_allclose(total / 2000, chances > 0, atol=0.08)
+        for group, (items, correction) in enumerate(grouped_negatives(np.cumsum(chances), 8, 3, rng)):
+            total[group, items] += np.exp(correction)
+    np.testing.assert_allclose(total / 2000, np.tile(chances > 0, (3, 1)), atol=0.08)
+
+
+def test_the_groups_together_cover_a_catalogue_that_no_one_draw_could():
+    groups = grouped_negatives(np.arange(1, 129) / 128, 16, 8, np.random.default_rng(0))
+    assert sorted(np.concatenate([items for items, _ in groups])) == list(range(128))

@@ -1,19 +1,24 @@
 """Steps, early stopping, the refit, and what the validation rows may touch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
 
 from mccr_dist import api
+from mccr_dist.config import Job
 from mccr_dist.config.training import TrainSettings
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
 from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.ranking.vectors import item_vectors
 from mccr_dist.store.formats import read_arrays
-from mccr_dist.training import loop
+from mccr_dist.training import loop, validation
 from mccr_dist.training.learner import Learner
 from mccr_dist.training.progress import Progress
+from mccr_dist.training.task import validated_shards
 from tests.helpers import VIEWS, folder_of, made_up, published, settings_for, small_job
-from tests.parts import ALONE, assert_close, encoder_for, maker_for
+from tests.parts import ALONE, assert_close, edges_for, encoder_for, maker_for
 
 
 def stored(result, name):
@@ -124,6 +129,25 @@ def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
         assert curve[name][metrics["training"]["best_step"]] == pytest.approx(
             metrics["validation"]["systems"]["model"][name]
         )
+
+
+@pytest.mark.parametrize(
+    ("shards", "ratings", "users", "validated"),
+    [(2, 250_000, 5000, 2), (8, 370_000, 5000, 8), (128, 230_000, 3000, 16), (4096, 400_000, 500, 20), (6, 9, 9, 6)],
+)
+def test_validation_during_training_reads_a_bounded_part_of_a_large_graph(shards, ratings, users, validated):
+    graph = SimpleNamespace(shards=shards, shard_ratings=[ratings] * shards, shard_users=[users] * shards)
+    assert validated_shards(Job(), graph) == validated
+
+
+def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny, monkeypatch):
+    graph, catalogues = tiny(2)[0], []
+    encoder = encoder_for(small_job(), graph, shaken=True)
+    monkeypatch.setattr(validation, "item_vectors", lambda items: catalogues.append(items) or item_vectors(items))
+    for indices in ([0], [1], [0, 1]):
+        assert validation.validate(encoder, [edges_for(encoder, graph, index) for index in indices], 100, ALONE)
+    first, second, both = (items.overall for items in catalogues)
+    assert_close((first + second) / 2, both)
 
 
 def test_a_step_averages_its_micro_batches(tiny):

@@ -1,0 +1,41 @@
+"""What is to be trained. The driver describes it here without importing the loop, and so without DGL."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mccr_dist.config import Job
+from mccr_dist.graph.shards import GraphInfo, GraphStore
+from mccr_dist.model.encoder import Encoder
+from mccr_dist.params.service import ParameterService
+from mccr_dist.training.progress import Progress
+
+RESIDENT_RATINGS = 16_000_000
+"""A rank keeps shards in memory up to about this many ratings, and reads the rest each time that it needs them."""
+VALIDATED_RATINGS = 3_000_000
+
+
+@dataclass(frozen=True)
+class TrainingTask:
+    """`begin` gives the encoder and progress to start from where there is no checkpoint."""
+
+    job: Job
+    graph: GraphStore
+    service: ParameterService
+    begin: Callable[[], tuple[Encoder, Progress]]
+
+
+def micro_batches(job: Job, shards: int) -> int:
+    return job.train.micro_batches or min(shards, 4)
+
+
+def validated_shards(job: Job, graph: GraphInfo) -> int:
+    """How many shards, from the first, a validation during training reads, so that its cost does not grow for ever.
+
+    They hold `VALIDATED_RATINGS` and twice the users that it scores, or are all there is.
+    """
+    per_step = micro_batches(job, graph.shards)
+    for count in range(per_step, graph.shards, per_step):
+        ratings, users = sum(graph.shard_ratings[:count]), sum(graph.shard_users[:count])
+        if ratings >= VALIDATED_RATINGS and users >= 2 * job.train.validation_users:
+            return count
+    return graph.shards
