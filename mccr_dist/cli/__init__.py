@@ -11,6 +11,7 @@ from mccr_dist.cli import experiments, jobs, made_up, outputs
 from mccr_dist.cli.inspect import inspect
 from mccr_dist.cli.submit import submit
 from mccr_dist.errors import MccrError
+from mccr_dist.startup import collect_rarely
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -35,6 +36,7 @@ app.command()(experiments.tune)
 def main() -> None:
     # OpenMP threads that spin while they wait make a step tens of times slower when another process wants the cores.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    collect_rarely()
     try:
         app(prog_name="mccr")
     except MccrError as error:

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 
 from mccr_dist.errors import MccrError
-from mccr_dist.monitoring.events import Event, Restarted
+from mccr_dist.monitoring.events import CheckpointWritten, Event, Restarted
 from mccr_dist.params.checkpoints import Checkpoints, Part
 from mccr_dist.params.holder import Held, Holder
 
@@ -28,10 +28,14 @@ class Relay:
     def __init__(self) -> None:
         self._events: list[Event] = []
         self._failure: MccrError | None = None
+        self._written: CheckpointWritten | None = None
         self._stop = self._started = False
 
     def send(self, event: Event) -> bool:
-        self._events.append(event)
+        if event != self._written:  # two actors that finish together both find the checkpoint whole
+            self._events.append(event)
+        if isinstance(event, CheckpointWritten):
+            self._written = event
         return self._stop
 
     def collect(self, stop: bool) -> list[Event]:

@@ -1,5 +1,6 @@
 """Joining a Ray cluster, or starting one inside this process."""
 
+import importlib
 import logging
 import os
 import secrets
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,8 +22,17 @@ from mccr_dist.pipeline.engine import machine_memory
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
 _OBJECT_STORE_SHARE = 0.15
-# On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
-_EMBEDDED = {"RAY_worker_niceness": "0", "RAY_worker_register_timeout_seconds": "300"}
+_EMBEDDED = {
+    # On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_register_timeout_seconds": "300",
+    # A task's process takes seconds to start, so it is kept for the later stages.
+    "RAY_idle_worker_killing_time_threshold_ms": "3600000",
+    # Only the dashboard reads these reports, which keep every process a little busy.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+}
 # Embedded Ray's token. It is one per process, because Ray reads it only once.
 _TOKEN = secrets.token_hex(32)
 
@@ -67,15 +78,15 @@ def _init(**options: Any) -> None:
 
 
 def _start_embedded(folder: Path) -> None:
-    """Ray's own processes get a private HOME; workers get the real one back, for their credentials."""
-    home = {"HOME": str(Path.home())}
+    """Ray's own processes get a private HOME. The wait for them is used to import torch, which later stages need."""
     short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
-    with ray_env.environment(ray_env.private_home(folder / "home") | _EMBEDDED):
+    settings = ray_env.for_workers() | ray_env.private_home(folder / "home") | _EMBEDDED
+    with ray_env.environment(settings), ThreadPoolExecutor(1) as meanwhile:
+        meanwhile.submit(importlib.import_module, "torch")
         _init(
             address="local",
             include_dashboard=False,
             object_store_memory=min(int(machine_memory() * _OBJECT_STORE_SHARE), 16 << 30),
-            runtime_env={"env_vars": home},
             _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
         )
 

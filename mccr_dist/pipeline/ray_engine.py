@@ -1,5 +1,6 @@
 """The engine that runs tasks on Ray Data and training on Ray Train."""
 
+import importlib
 import logging
 import math
 import pickle
@@ -25,7 +26,7 @@ from mccr_dist.pipeline.ray_capacity import Capacity
 from mccr_dist.store import Location
 
 if TYPE_CHECKING:
-    from mccr_dist.training.loop import TrainingTask
+    from mccr_dist.training.task import TrainingTask
 
 T = TypeVar("T")
 
@@ -58,6 +59,7 @@ class RayEngine:
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         self.close()
+        _import_ahead.remote()  # before the actors, which would take the idle process for themselves
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         restarts = self._job.train.max_restarts
         name = f"relay-{secrets.token_hex(4)}"  # an actor that may restart must not be given a handle
@@ -114,6 +116,12 @@ class RayEngine:
                 f"{key} is the local path {uris[key]}, which not every node of the cluster can see. "
                 "Use an s3:// URI, or a folder that all nodes mount."
             )
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _import_ahead() -> None:
+    """Get one task process ready for the stages after training. A small job then needs no second one."""
+    importlib.import_module("mccr_dist.pipeline.item_signal")
 
 
 def _unseen(locations: dict[str, Location]) -> list[str]:

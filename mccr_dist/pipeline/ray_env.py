@@ -1,6 +1,7 @@
 """The environment in which a Ray started on this machine stays on this machine."""
 
 import os
+import site
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ ANY_CLUSTER = {
     "RAY_DATA_USE_DATASOURCE_V2": "0",
 }
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+REAL_HOME = "MCCR_REAL_HOME"
 
 
 def private_home(folder: Path) -> dict[str, str]:
@@ -21,6 +23,15 @@ def private_home(folder: Path) -> dict[str, str]:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder)}
+
+
+def for_workers() -> dict[str, str]:
+    """Have workers import `ray_worker`, which gives them the real HOME back, for their credentials."""
+    values = {"RAY_preload_python_modules": "mccr_dist.pipeline.ray_worker", REAL_HOME: str(Path.home())}
+    root = str(Path(__file__).parents[2])
+    if root not in site.getsitepackages():  # a worker gets the driver's import path only later
+        values["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    return values
 
 
 @contextmanager

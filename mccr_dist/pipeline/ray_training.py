@@ -12,12 +12,29 @@ import torch
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from mccr_dist.errors import MccrError, Stopped, TrainingError
-from mccr_dist.monitoring.events import Emit, Event, Notice
+from mccr_dist.monitoring.events import Emit, Event, Notice, StepDone
+from mccr_dist.pipeline import ray_env
 from mccr_dist.pipeline.ray_capacity import Placement
-from mccr_dist.training.loop import Trainer, TrainingTask
 from mccr_dist.training.ranks import Ranks
+from mccr_dist.training.task import TrainingTask
 
 POLL_SECONDS = 0.5
+# The watcher is one more process, whose notices the loop has no use for. The controller's every move waits for a check.
+_TRAIN_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
+
+
+class _Trainer(TorchTrainer):
+    """Leaves Ctrl-C alone, which Ray Train would answer by exiting with 0, and can be ended from another thread."""
+
+    _controller: Any = None
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        self._controller = controller
+
+    def end(self) -> None:
+        """The workers end with their controller."""
+        if self._controller is not None:
+            ray.kill(self._controller)
 
 
 class _Uplink:
@@ -39,6 +56,8 @@ class _Uplink:
 
 
 def _train_rank(config: dict[str, Any]) -> None:
+    from mccr_dist.training.loop import Trainer  # only the ranks need DGL
+
     relay, uplink = config["relay"], _Uplink(config["relay"])
     torch.set_num_threads(config["threads"])
     ranks = Ranks.of_process_group(get_device())
@@ -47,7 +66,7 @@ def _train_rank(config: dict[str, Any]) -> None:
     node = ray.get_runtime_context().get_node_id()
     uplink.emit(Notice(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}, node {node}, {ranks.device}"))
     try:
-        Trainer(config["task"], ranks, uplink.emit, uplink.stop_requested).run()
+        Trainer(ray.get(config["task"]), ranks, uplink.emit, uplink.stop_requested).run()
     except MccrError as error:
         ray.get(relay.fail.remote(error))
         if not isinstance(error, Stopped | TrainingError):
@@ -58,23 +77,29 @@ def _train_rank(config: dict[str, Any]) -> None:
 def fit(task: TrainingTask, placement: Placement, relay: Any, emit: Emit, stop: threading.Event) -> None:
     ended = threading.Event()
 
-    def forward() -> None:
-        last = False
+    def forward(trainer: _Trainer) -> None:
+        last = stepping = False
         while not last:
             last = ended.wait(POLL_SECONDS)
             for event in ray.get(relay.collect.remote(stop.is_set())):
+                stepping |= isinstance(event, StepDone)
                 emit(event)
+            if stop.is_set() and not stepping:  # there is nothing to save, and the workers may be long in coming
+                trainer.end()
 
-    forwarder = threading.Thread(target=forward, name="relay", daemon=True)
-    forwarder.start()
     crash: Exception | None = None
     # Checkpoints go to the parameter service, so Ray Train's own folder is mere scratch.
     with tempfile.TemporaryDirectory(prefix="mccr-train-", ignore_cleanup_errors=True) as scratch:
+        trainer = _trainer(task, placement, relay, scratch)
+        forwarder = threading.Thread(target=forward, args=(trainer,), name="relay", daemon=True)
+        forwarder.start()
         try:
-            _trainer(task, placement, relay, scratch).fit()
+            with ray_env.environment(_TRAIN_ENVIRONMENT):
+                trainer.fit()
         except ray.train.TrainingFailedError as error:
             crash = error
         finally:
+            trainer.end()
             ended.set()
             forwarder.join(timeout=30)
     if failure := ray.get(relay.end.remote()):
@@ -85,11 +110,12 @@ def fit(task: TrainingTask, placement: Placement, relay: Any, emit: Emit, stop: 
         ) from crash
 
 
-def _trainer(task: TrainingTask, placement: Placement, relay: Any, scratch: str) -> TorchTrainer:
+def _trainer(task: TrainingTask, placement: Placement, relay: Any, scratch: str) -> _Trainer:
     gpu, restarts = placement.device == "cuda", task.job.train.max_restarts
-    return TorchTrainer(
+    return _Trainer(
         _train_rank,
-        train_loop_config={"task": task, "relay": relay, "threads": placement.threads},
+        # By reference, so that the controller does not import the task's modules.
+        train_loop_config={"task": ray.put(task), "relay": relay, "threads": placement.threads},
         torch_config=TorchConfig(backend="nccl" if gpu else "gloo"),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,

@@ -10,7 +10,7 @@ import pytest
 
 from mccr_dist import InputError, api
 from mccr_dist.errors import TrainingError
-from mccr_dist.monitoring.events import StepDone, ignore
+from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.pipeline.engine import open_engine
 from mccr_dist.pipeline.ray_cluster import connected
@@ -97,6 +97,16 @@ def test_a_version_pulled_from_the_actors_equals_what_was_pushed(tmp_path):
     assert pulled.source == "the parameter service"
     np.testing.assert_equal(pulled.arrays, arrays)
     np.testing.assert_equal(checkpoints.read(3).arrays, arrays)
+
+
+def test_each_checkpoint_is_announced_once(runs):
+    versions = [event.version for event in runs.events if isinstance(event, CheckpointWritten)]
+    assert versions and versions == sorted(set(versions))
+
+
+def test_tasks_have_the_real_home_folder_for_their_credentials():
+    with open_engine(small_job(TWO_WORKERS), ignore) as engine:
+        assert list(engine.map(os.getenv, ["HOME"])) == [os.environ["HOME"]]
 
 
 def test_more_workers_than_there_can_ever_be_are_refused(tmp_path):

@@ -80,6 +80,16 @@ def test_sigterm_checkpoints_on_ray(minio, tmp_path):
         site.assert_serves("old")
 
 
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_ends_a_run_whose_workers_have_not_begun(minio, tmp_path, number, code):
+    with site_on(minio, tmp_path) as site:
+        driver = site.start(workers=1)
+        driver.reach(driver.hold(r"GET \S*/graph/edges-", "train", WORKER))
+        driver.process.send_signal(number)
+        assert "Traceback" not in driver.finish(code)
+        site.assert_serves("old")
+
+
 def test_recovery_is_bounded(minio, tmp_path):
     with site_on(minio, tmp_path) as site:
         driver = site.start(workers=1, **{"train.max_restarts": 1})
