@@ -3,6 +3,6 @@
 import subprocess
 import sys
 
-for name in ("top_n", "reader", "race", "whole_job", "warm_start", "scale", "gpu"):
+for name in ("top_n", "reader", "race", "whole_job", "two_workers", "warm_start", "scale", "gpu"):
     print(f"\n## {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

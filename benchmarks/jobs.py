@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-SAMPLE_SECONDS = 2
+SAMPLE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,15 @@ class Measured:
     gib: float
 
 
-def mccr(*arguments: object, threads: int | None = None, **settings: object) -> Measured:
-    """Keywords are job keys, with `__` for the dot."""
+def mccr(*arguments: object, threads: int | None = None, memory: bool = False, **settings: object) -> Measured:
+    """Other keywords are job keys, with `__` for the dot. Measuring the `memory` takes some CPU from the job."""
     command = [sys.executable, "-m", "mccr_dist", *map(str, arguments)]
     for key, value in settings.items():
         command += ["--set", f"{key.replace('__', '.')}={value}"]
     limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
     started, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stdout=sys.stderr, env=os.environ | limits) as process:
-        while process.returncode is None:
+        while memory and process.returncode is None:
             peak = max(peak, _memory(process.pid))
             with suppress(subprocess.TimeoutExpired):
                 process.wait(SAMPLE_SECONDS)

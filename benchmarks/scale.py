@@ -9,12 +9,12 @@ import torch
 
 from benchmarks.common import hardware, print_table, timed
 from benchmarks.jobs import mccr, published_metrics
-from mccr_dist import Recommender, refresh
 from mccr_dist.config import Job
 from mccr_dist.graph.shards import GraphStore
 from mccr_dist.pipeline.prepare import shard_count
 from mccr_dist.ranking import top_n
 from mccr_dist.store import Location
+from mccr_dist.store.publishing import require_published
 from mccr_dist.training.task import micro_batches
 
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
@@ -29,31 +29,29 @@ def made_up(folder: Path, times: int) -> Path:
 
 def default_job(folder: Path) -> None:
     output = folder / "default"
-    job = mccr("run", "--input", made_up(folder, 1), "--output", output, "--workers", 2)
+    job = mccr("run", "--input", made_up(folder, 1), "--output", output, "--workers", 2, memory=True)
     metrics = published_metrics(output)
-    steps = metrics["training"]["steps"] + metrics["training"]["refit_steps"]
+    training = metrics["training"]
+    steps, stall = training["steps"] + training["refit_steps"], training["checkpoint_seconds"]
     print("\nThe default job at 1x on Ray, two workers (target: 8 GiB)")
     print_table(
-        (*metrics["seconds"], "whole command", "steps", "loop", "GiB"),
-        [(*metrics["seconds"].values(), job.seconds, steps, metrics["training"]["seconds"], job.gib)],
+        (*metrics["seconds"], "whole command", "steps", "loop", "stall", "GiB"),
+        [(*metrics["seconds"].values(), job.seconds, steps, training["seconds"], stall, job.gib)],
     )
-    recommend_stage(output)
+    stage, alone = metrics["seconds"]["recommend"], top_n_alone(output)
+    print_table(
+        ("Recommend stage", "Item-item weight", "top_n alone", "Ratio (target 2.5)"),
+        [(stage, training["item_item_weight"], alone, stage / alone)],
+    )
 
 
-def recommend_stage(output: Path) -> None:
-    """The stage of a refresh in this process, against `top_n` alone on the same shapes and threads."""
-    run = Location.of(output) / "runs" / Recommender.load(output).run_id
-    graph, defaults = GraphStore(run / "graph"), Job()
+def top_n_alone(output: Path) -> float:
+    """Seconds for the shapes and exclusions of the published run, on all the cores, as the stage had."""
+    graph, defaults = GraphStore(require_published(Location.of(output)) / "graph"), Job()
     rated = [graph.shard(index).rated(True, ITEMS) for index in range(graph.info.shards)]
     users, items = (torch.randn(rows, defaults.model.dim + 1) for rows in (max(graph.info.shard_users), ITEMS))
     top_n(users[:1], items, 1)
-    alone = timed(lambda: [top_n(users[: part.shape[0]], items, defaults.top_n, part) for part in rated]).wall
-    weight = published_metrics(output)["training"]["item_item_weight"] or 0.25  # the blend must take part
-    result = refresh(
-        output=output, engine="local", item_item={"weight": weight}, evaluation={"max_users": 1}, force=True
-    )
-    stage = result.metrics["seconds"]["recommend"]
-    print_table(("Recommend stage", "top_n alone", "Ratio (target 2.5)"), [(stage, alone, stage / alone)])
+    return timed(lambda: [top_n(users[: part.shape[0]], items, defaults.top_n, part) for part in rated], 2).wall
 
 
 def growth(folder: Path) -> None:
@@ -65,7 +63,17 @@ def growth(folder: Path) -> None:
         short = {"train__max_steps": steps, "train__validate_every": steps, "train__refit_share": 0}
         few = {"train__validation_users": 500, "evaluation__max_users": 500, "item_item__weight": 0.25}
         job = mccr(
-            "run", "--input", made_up(folder, times), "--output", output, "--workers", 2, "--force", **short, **few
+            "run",
+            "--input",
+            made_up(folder, times),
+            "--output",
+            output,
+            "--workers",
+            2,
+            "--force",
+            memory=True,
+            **short,
+            **few,
         )
         metrics = published_metrics(output)
         seconds = metrics["seconds"]

@@ -1,6 +1,7 @@
-"""The whole job against ALS, two workers against one, the cost of checkpoints, and Ray's fixed cost."""
+"""The whole job against ALS, the cost of checkpoints, and Ray's fixed cost."""
 
 import argparse
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from benchmarks.common import DEFAULT_DATA, hardware, print_table, run_peer
 from benchmarks.jobs import mccr, published_metrics
 
 Row = tuple[str, str, str, str]
+ENGINES = ("local", "ray")
 
 
 def against_als(ratings: Path, output: Path) -> list[Row]:
@@ -23,26 +25,15 @@ def against_als(ratings: Path, output: Path) -> list[Row]:
     ]
 
 
-def two_workers(ratings: Path, output: Path) -> list[Row]:
-    """The clock runs from the first validation to the last, which leaves start-up out."""
-    seconds = []
-    steps = {"train__max_steps": 60, "train__validate_every": 20, "train__refit_share": 0}
-    for workers in (1, 2):
-        job = ("run", "--input", ratings, "--output", output, "--workers", workers, "--force")
-        mccr(*job, threads=1, train__threads=1, item_item__enabled=False, **steps)
-        curve = published_metrics(output)["training"]["curve"]
-        seconds.append(curve[-1]["seconds"] - curve[0]["seconds"])
-    one, two = seconds
-    return [("One worker / two, 40 steps", f"{one:.1f} s / {two:.1f} s", f"{one / two:.2f}x", ">= 1.7x")]
-
-
 def ray_cost(ratings: Path, output: Path) -> list[Row]:
-    local, ray = (mccr("demo", "--output", output / name, "--engine", name).seconds for name in ("local", "ray"))
+    """The median of three runs of each, in turns."""
+    turns = [[mccr("demo", "--output", output / name, "--engine", name).seconds for name in ENGINES] for _ in range(3)]
+    local, ray = (statistics.median(seconds) for seconds in zip(*turns, strict=True))
     return [("Demo on Ray - local", f"{ray:.0f} s - {local:.0f} s", f"{ray - local:.0f} s", "<= 45 s")]
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (against_als, two_workers, ray_cost)}
+    parts = {part.__name__: part for part in (against_als, ray_cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEFAULT_DATA)
     parser.add_argument("--only", choices=parts, action="append")

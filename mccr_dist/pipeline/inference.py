@@ -1,5 +1,6 @@
 """Batch inference: the items' side over all shards, and then any shard's users from it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,8 +18,10 @@ from mccr_dist.pipeline.engine import Engine
 from mccr_dist.pipeline.models import ModelInfo, ModelStore, Which
 from mccr_dist.ranking.ranker import Audience, Ranker
 
-# Shards are summed in fixed groups, so the rounding does not depend on the engine.
-GROUPS = 8
+# Shards are summed in fixed groups, so the rounding does not depend on the engine. A group's sum is as large as the
+# item table, and sending it takes about as long as summing a shard.
+GROUPS = 64
+GROUP_SHARDS = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ def load_scorer(
     """Propagate over the full graph: with the validation rows for the final model, and without for the selected."""
     graph, with_validation = models.graph, which == "final"
     encoder = models.encoder(which, info, service).to(engine.task_device())
-    groups = [group.tolist() for group in np.array_split(range(graph.info.shards), min(GROUPS, graph.info.shards))]
+    count = min(math.ceil(graph.info.shards / GROUP_SHARDS), GROUPS)
+    groups = [group.tolist() for group in np.array_split(range(graph.info.shards), count)]
 
     def total(sent: Sent) -> Tensor:
         parts = engine.map(_sum_group, groups, graph, encoder, sent, with_validation)

@@ -26,8 +26,8 @@ _EMBEDDED = {
     # On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
     "RAY_worker_niceness": "0",
     "RAY_worker_register_timeout_seconds": "300",
-    # A task's process takes seconds to start, so it is kept for the later stages.
-    "RAY_idle_worker_killing_time_threshold_ms": "3600000",
+    # A task's process takes seconds to start, so it outlasts a short training. A long one gets its memory.
+    "RAY_idle_worker_killing_time_threshold_ms": "90000",
     # Only the dashboard reads these reports, which keep every process a little busy.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -89,6 +89,8 @@ def _start_embedded(folder: Path) -> None:
             object_store_memory=min(int(machine_memory() * _OBJECT_STORE_SHARE), 16 << 30),
             _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
         )
+    # It would read every log ten times a second, for a driver that prints none. Ray has no option to leave it out.
+    sys.modules["ray"]._private.worker._global_node.kill_log_monitor(check_alive=False)
 
 
 def _require_reachable(address: str) -> None:

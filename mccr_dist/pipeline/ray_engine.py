@@ -23,6 +23,7 @@ from mccr_dist.params.service import ParameterService
 from mccr_dist.pipeline.engine import machine_memory
 from mccr_dist.pipeline.ray_actors import ParameterActor, Relay, RemoteHolder
 from mccr_dist.pipeline.ray_capacity import Capacity
+from mccr_dist.pipeline.ray_sharing import share
 from mccr_dist.store import Location
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class RayEngine:
         """One Ray Data row and task per item. The shared arguments go to the object store once."""
         if not items:
             return
-        work = ray.put((function, list(items), shared))
+        work = share((function, list(items), shared))
         rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
         results = rows.map_batches(
             _run_items, batch_size=None, fn_args=([work],), num_cpus=1, max_retries=self._job.train.max_restarts

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+import ray
+import torch
 
 from mccr_dist import InputError, api
 from mccr_dist.errors import TrainingError
@@ -14,6 +16,7 @@ from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.pipeline.engine import open_engine
 from mccr_dist.pipeline.ray_cluster import connected
+from mccr_dist.pipeline.ray_sharing import share
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays
 from tests.helpers import PAIR, assert_valid_lists, folder_of, lists_of, made_up, settings_for, small_job
@@ -46,11 +49,11 @@ def runs(tmp_path_factory):
 
 
 def test_both_engines_prepare_the_same_graph(runs):
-    local, ray = (folder_of(result) / "graph" for result in (runs.local, runs.ray))
-    assert sorted(local.files()) == sorted(ray.files())
+    local, on_ray = (folder_of(result) / "graph" for result in (runs.local, runs.ray))
+    assert sorted(local.files()) == sorted(on_ray.files())
     for name in set(local.files()) - {"manifest.json"}:
-        assert (local / name).read_bytes() == (ray / name).read_bytes(), name
-    first, second = (json.loads((graph / "manifest.json").read_bytes()) | {"seconds": 0} for graph in (local, ray))
+        assert (local / name).read_bytes() == (on_ray / name).read_bytes(), name
+    first, second = (json.loads((graph / "manifest.json").read_bytes()) | {"seconds": 0} for graph in (local, on_ray))
     assert first == second
 
 
@@ -71,9 +74,9 @@ def test_both_ranks_work_on_every_step(runs):
 
 
 def test_both_engines_publish_the_same_lists_and_figures(runs):
-    local, ray = lists_of(runs.local), lists_of(runs.ray)
-    assert_valid_lists(ray, FRAME, 10)
-    pd.testing.assert_frame_equal(*(lists.sort_values(PAIR, ignore_index=True) for lists in (ray, local)), atol=1e-4)
+    local, on_ray = lists_of(runs.local), lists_of(runs.ray)
+    assert_valid_lists(on_ray, FRAME, 10)
+    pd.testing.assert_frame_equal(*(lists.sort_values(PAIR, ignore_index=True) for lists in (on_ray, local)), atol=1e-4)
     for system, figures in runs.local.metrics["validation"]["systems"].items():
         assert runs.ray.metrics["validation"]["systems"][system] == pytest.approx(figures, abs=1e-3)
     curves = [
@@ -107,6 +110,15 @@ def test_each_checkpoint_is_announced_once(runs):
 def test_tasks_have_the_real_home_folder_for_their_credentials():
     with open_engine(small_job(TWO_WORKERS), ignore) as engine:
         assert list(engine.map(os.getenv, ["HOME"])) == [os.environ["HOME"]]
+
+
+def test_tasks_read_shared_tensors_from_the_object_store_without_a_copy():
+    table = torch.arange(1 << 18, dtype=torch.float32).view(-1, 4)
+    reference = share({"table": table, "column": table[:, 1], "weight": torch.nn.Parameter(table[:2])})
+    first, second = ray.get(reference), ray.get(reference)
+    assert first["table"].data_ptr() == second["table"].data_ptr() != table.data_ptr()
+    assert torch.equal(first["table"], table) and torch.equal(first["column"], table[:, 1])
+    assert isinstance(first["weight"], torch.nn.Parameter) and torch.equal(first["weight"], table[:2])
 
 
 def test_more_workers_than_there_can_ever_be_are_refused(tmp_path):
