@@ -52,7 +52,7 @@ def on_ray(job: dict[str, Any], workers: int) -> Counter[str]:
         if isinstance(event, Validated):
             readings.append(clocks())
 
-    run_stage("train", job, workers=workers, progress=read)
+    run_stage("train", job, engine="ray", workers=workers, progress=read)
     return readings[-1] - readings[0]
 
 

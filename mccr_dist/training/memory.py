@@ -8,7 +8,7 @@ from mccr_dist.config import Job
 from mccr_dist.errors import InputError
 from mccr_dist.graph.shards import GraphInfo
 from mccr_dist.model.encoder import Encoder
-from mccr_dist.training.task import micro_batches
+from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 
 GIB = 1 << 30
 PROCESS = 0.5 * GIB
@@ -21,15 +21,18 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
     busy = min(job.workers, micro_batches(job, graph.shards))
     edges, users = max(graph.shard_ratings), max(graph.shard_users)
     routes, layers = encoder.wiring.routes, encoder.wiring.layers
-    nodes = {"user": users, "item": min(graph.items, edges + job.loss.negatives)}
+    groups = math.ceil(users / job.loss.negative_users) if job.loss.negative_users else 1
+    nodes = {"user": users, "item": min(graph.items, edges + groups * job.loss.negatives)}
     vectors = sum(nodes[side] * (routes[side].views + 2) for sides in layers for side in sides) + sum(nodes.values())
     contrasted = min(job.loss.criteria_targets or math.inf, job.train.batch_size or math.inf, max(nodes.values()))
     squares = 2 * contrasted**2 * len(graph.criteria) if job.loss.contrastive_weight else 0
     logits = users * min(job.loss.negatives, graph.items) if job.loss.kind == "softmax" else 0
+    validated = sum(graph.shard_ratings[: validated_shards(job, graph)]) / busy
+    resident = min(sum(graph.shard_ratings) / min(busy, graph.shards), RESIDENT_RATINGS + edges + validated)
     return {
         # Weights, gradient, two moments, average and best; then this rank's slice of the kept versions.
         "lower model.dim": PROCESS + weights * (7 + 5 * (job.checkpoints.keep + 3) / job.workers),
-        "raise --workers": sum(graph.shard_ratings) / min(busy, graph.shards) * BYTES_PER_EDGE,
+        "raise --workers": resident * BYTES_PER_EDGE,
         "raise graph.shards": 4 * 5 * vectors * job.model.dim + edges * len(layers) * 100,
         "lower loss.negatives or loss.criteria_targets": 4 * 4 * (logits + squares),
     }

@@ -9,12 +9,16 @@ import pytest
 from mccr_dist import api
 from mccr_dist.config import Job
 from mccr_dist.config.training import TrainSettings
+from mccr_dist.graph.shards import GraphInfo
+from mccr_dist.model.build import blank_encoder
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
 from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.pipeline.models import sizes_of
 from mccr_dist.ranking.vectors import item_vectors
 from mccr_dist.store.formats import read_arrays
 from mccr_dist.training import loop, validation
 from mccr_dist.training.learner import Learner
+from mccr_dist.training.memory import estimate
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import validated_shards
 from tests.helpers import VIEWS, folder_of, made_up, published, settings_for, small_job
@@ -138,6 +142,14 @@ def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
 def test_validation_during_training_reads_a_bounded_part_of_a_large_graph(shards, ratings, users, validated):
     graph = SimpleNamespace(shards=shards, shard_ratings=[ratings] * shards, shard_users=[users] * shards)
     assert validated_shards(Job(), graph) == validated
+
+
+def test_a_workers_memory_stops_growing_with_the_ratings_but_not_with_the_items():
+    def needed(shards, items):
+        graph = GraphInfo(VIEWS, items, [5000] * shards, [400_000] * shards, "string", "string", [], {}, 0)
+        return sum(estimate(Job(), graph, blank_encoder(Job().model, sizes_of(graph))).values())
+
+    assert needed(8, 10**5) < needed(256, 10**5) == needed(2560, 10**5) < needed(2560, 10**6) / 2
 
 
 def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny, monkeypatch):
