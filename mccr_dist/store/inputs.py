@@ -1,13 +1,19 @@
 """Finding the input files, and noticing when one has changed."""
 
 import glob
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import fsspec
+from fsspec.utils import glob_translate
 
 from mccr_dist.errors import InputError
 from mccr_dist.store.location import Location
+
+_Entries = dict[Location, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -24,15 +30,14 @@ def list_inputs(location: Location) -> list[SourceFile]:
 
     Below a folder, names that start with `.` or `_` (such as `_SUCCESS`) are passed over, as Parquet readers do.
     """
-    found = location.call(_find)
+    found = _find(location)
     if not found:
         if location.is_s3:
             location.call(_require_bucket)
         raise InputError(f"No input file was found at {location}. Give a file, a folder or a glob that exists.")
-    scheme = "" if location.is_local else location.uri.partition("://")[0] + "://"
     return [
-        SourceFile(replace(location, uri=scheme + path), info["size"], str(info.get("ETag") or info.get("mtime", "")))
-        for path, info in sorted(found.items())
+        SourceFile(file, info["size"], str(info.get("ETag") or info.get("mtime", "")))
+        for file, info in sorted(found.items(), key=lambda entry: entry[0].uri)
     ]
 
 
@@ -42,17 +47,73 @@ def _require_bucket(fs: fsspec.AbstractFileSystem, path: str) -> None:
     fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
 
 
-def _find(fs: fsspec.AbstractFileSystem, path: str) -> dict[str, dict[str, Any]]:
+def _find(location: Location) -> _Entries:
     try:
-        roots = {path: fs.info(path)}
+        roots = {location: location.call(lambda fs, path: fs.info(path))}
     except FileNotFoundError:
-        roots = fs.glob(path, detail=True) if glob.has_magic(path) else {}
+        roots = _glob(location) if glob.has_magic(location.uri) else {}
     files = {}
-    for root, info in roots.items():
-        if info["type"] != "directory":
+    for root, listed in roots.items():
+        if (info := _followed(root, listed))["type"] != "directory":
             files[root] = info
             continue
-        for name, child in fs.find(root, detail=True).items():
-            if not name.endswith("/") and not any(part[:1] in (".", "_") for part in name[len(root) :].split("/")):
-                files[name] = fs.info(name) if child.get("islink") else child
+        for file, child in _tree(root, enter_markers=False).items():
+            if child["type"] != "directory" and not any(map(_is_marker, file.uri[len(root.uri) :].split("/"))):
+                files[file] = _followed(file, child)
     return files
+
+
+def _glob(pattern: Location) -> _Entries:
+    """fsspec's own glob passes over a folder that it fails to list, and so would lose ratings without a word."""
+    parts = pattern.uri.split("/")
+    if any("**" in part and part != "**" for part in parts):
+        raise InputError(f"The glob {pattern} has ** inside a name. Put it between slashes, as in ratings/**/*.csv.")
+    first = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    found: _Entries = {replace(pattern, uri="/".join(parts[:first]) or "/"): {"type": "directory"}}
+    for part in parts[first:]:
+        folders = [folder for folder, info in found.items() if info["type"] == "directory"]
+        if part == "**":
+            whole = re.compile(glob_translate(pattern.uri))
+            below = (entry for folder in folders for entry in _tree(folder, enter_markers=True).items())
+            return {file: info for file, info in below if whole.match(file.uri)}
+        listed = (entry for folder in folders for entry in _children(folder).items())
+        found = {file: info for file, info in listed if fnmatchcase(file.name, part)}
+    return found
+
+
+def _tree(folder: Location, enter_markers: bool) -> _Entries:
+    if not folder.is_local:  # one flat listing, which fails as a whole
+        return _located(folder, folder.call(lambda fs, path: fs.find(path, withdirs=True, detail=True)).values())
+    found = _children(folder)
+    for child, info in list(found.items()):
+        if info["type"] == "directory" and (enter_markers or not _is_marker(child.name)):
+            found |= _tree(child, enter_markers)
+    return found
+
+
+def _children(folder: Location) -> _Entries:
+    try:
+        return _located(folder, folder.call(lambda fs, path: fs.ls(path, detail=True)))
+    except FileNotFoundError:
+        return {}
+    except InputError:
+        if folder.is_local and (_is_marker(folder.name) or folder.name == "lost+found"):
+            return {}  # a volume's own folders are often closed, and hold no ratings
+        raise
+
+
+def _located(folder: Location, listing: Iterable[dict[str, Any]]) -> _Entries:
+    """A folder's listing without the folder itself, and without the empty `name/` objects that stand for folders."""
+    scheme = "" if folder.is_local else folder.uri.partition("://")[0] + "://"
+    kept = (info for info in listing if info["type"] == "directory" or not info["name"].endswith("/"))
+    entries = {replace(folder, uri=scheme + info["name"].rstrip("/")): info for info in kept}
+    entries.pop(folder, None)
+    return entries
+
+
+def _followed(file: Location, info: dict[str, Any]) -> dict[str, Any]:
+    return file.call(lambda fs, path: fs.info(path)) if info.get("islink") else info
+
+
+def _is_marker(name: str) -> bool:
+    return name.startswith((".", "_"))

@@ -15,7 +15,17 @@ log = logging.getLogger(__name__)
 
 # Matched by name, so that a job on local files never imports the AWS client.
 _PASSING_TYPES = {"ConnectionError", "HTTPClientError", "ClientPayloadError", "IncompleteReadError", "TimeoutError"}
-_PASSING_CODES = {"SlowDown", "RequestTimeout", "ConditionalRequestConflict", "OperationAborted"}
+# A repeated write is sent whole, which mends a body that was cut off and a multipart upload that was lost.
+_PASSING_CODES = {
+    "SlowDown",
+    "RequestTimeout",
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "IncompleteBody",
+    "NoSuchUpload",
+}
+# MinIO answers 499, "client disconnected", to the requests that it is serving when it shuts down.
+_PASSING_STATUSES = {408, 429, 499, *range(500, 600)} - {501}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
 
 
@@ -53,7 +63,7 @@ def _is_full(error: BaseException) -> bool:
 
 def _is_passing(error: BaseException) -> bool:
     code, status = s3_answer(error)
-    passing = (status >= 500 and status != 501) or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
+    passing = status in _PASSING_STATUSES or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
     return passing and not _is_full(error)
 
 

@@ -7,22 +7,25 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
 import yaml
+from tenacity import wait_none
 
 import mccr_dist
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.errors import HeldBack, InputError, Stopped, StorageError
 from mccr_dist.monitoring.events import StepDone
-from mccr_dist.store import Location
+from mccr_dist.store import Location, list_inputs
 from mccr_dist.store.publishing import publish, remove_old_runs
 from tests.nightly.conftest import command  # noqa: F401
 from tests.nightly.support import RATINGS, TOP_N, Night, assert_same_weights, by_user, published
 from tests.services.servers import free_port, wait_for
+from tests.services.tripwire import Tripwire
 from tests.store.outputs import finished_runs
 
 
@@ -177,6 +180,72 @@ def test_an_outage_is_waited_out(minio, bucket, caplog):
         minio.start()
         updating.result()
     assert minio.fs.cat_file(file.uri) == b"before and after"
+
+
+@pytest.mark.parametrize(
+    ("status", "code"),
+    [(499, "ClientDisconnected"), (429, "TooManyRequests"), (408, "Timeout"), (400, "IncompleteBody"), (503, "Busy")],
+)
+def test_a_passing_refusal_is_retried(minio, bucket, status, code):
+    with Tripwire(minio) as wire:
+        file = Location.of(f"{bucket}/file", StorageSettings(endpoint_url=wire.endpoint))
+        file.write_bytes(b"before")
+        (refusal := wire.hold("GET ")).answer(status, code)
+        file.update(lambda content: content + b" and after")
+    assert refusal.reached.is_set() and minio.fs.cat_file(file.uri) == b"before and after"
+
+
+def test_a_multipart_upload_that_the_server_lost_is_made_anew(minio, bucket):
+    with Tripwire(minio) as wire:
+        (refusal := wire.hold(r"POST \S*uploadId=")).answer(404, "NoSuchUpload")
+        Location.of(f"{bucket}/file", StorageSettings(endpoint_url=wire.endpoint)).write_bytes(bytes(100 << 20))
+    assert refusal.reached.is_set() and minio.fs.size(f"{bucket}/file") == 100 << 20
+
+
+@pytest.mark.faults
+def test_restarts_under_traffic_cost_no_error_and_no_wrong_answer(minio, bucket, monkeypatch):
+    monkeypatch.setattr("mccr_dist.store.retry.wait_exponential", lambda **_: wait_none())
+    folder, content, ended = Location.of(bucket), os.urandom(1 << 20), threading.Event()
+    minio.fs.pipe({f"{bucket}/days/{day}/a.csv": content for day in range(3)})
+    actions = [
+        lambda: (folder / "written").write_bytes(content) is None,
+        lambda: (folder / "updated").update(lambda _: os.urandom(8)) is None,
+        lambda: (folder / "days/0/a.csv").read_bytes() == content,
+        lambda: (folder / "days/1/a.csv").exists(),
+        lambda: len((folder / "days").children()) == 3,
+        lambda: len(list_inputs(folder / "days/*/a.csv")) == 3,
+    ]
+
+    def repeat(action):
+        return [action() for _ in iter(ended.is_set, True)]
+
+    with ThreadPoolExecutor(2 * len(actions)) as pool:
+        results = pool.map(repeat, 2 * actions)
+        try:
+            for _ in range(30):
+                ended.wait(0.7)
+                minio.stop()
+                minio.start()
+        finally:
+            ended.set()
+        assert all(answers and all(answers) for answers in results)
+
+
+@pytest.mark.parametrize("pattern", ["ratings", "ratings/*", "ratings/*/a.csv", "ratings/day=*/*", "ratings/**"])
+def test_no_input_file_is_lost_to_a_refused_listing(minio, bucket, monkeypatch, pattern):
+    monkeypatch.setattr("tenacity.nap.time.sleep", lambda seconds: None)
+    uris = [f"{bucket}/ratings/day={day}/a.csv" for day in (1, 2)]
+    minio.fs.pipe(dict.fromkeys(uris, b"1"))
+    minio.fs.call_s3("put_object", Bucket=bucket.removeprefix("s3://"), Key="ratings/day=1/")  # as a console makes it
+    with Tripwire(minio) as wire:
+        location = Location.of(f"{bucket}/{pattern}", StorageSettings(endpoint_url=wire.endpoint))
+        for spared in count():  # each listing in turn
+            refusal = wire.hold("GET ", lambda port, before=count(), spared=spared: next(before) == spared)  # noqa: B008
+            refusal.answer(503, "ServiceUnavailable")
+            assert [file.location.uri for file in list_inputs(location)] == uris
+            if not refusal.reached.is_set():
+                break
+    assert spared > 0
 
 
 def test_an_outage_that_lasts_ends_the_run_and_a_rerun_finishes(minio, job, tmp_path):

@@ -21,6 +21,7 @@ class Hold:
     reached: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
     passes: bool = True
+    reply: bytes = b""
 
     def release(self):
         self.released.set()
@@ -28,6 +29,12 @@ class Hold:
     def drop(self):
         self.passes = False
         self.released.set()
+
+    def answer(self, status, code):
+        """Refuse the request as an S3 server would."""
+        body = f"<Error><Code>{code}</Code><Message>Refused.</Message></Error>"
+        self.reply = f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        self.drop()
 
 
 class Tripwire(socketserver.ThreadingTCPServer):
@@ -54,7 +61,7 @@ class Tripwire(socketserver.ThreadingTCPServer):
         self._holds.append(Hold(pattern, when))
         return self._holds[-1]
 
-    def lets_pass(self, data, port):
+    def lets_pass(self, data, client, port):
         line = data.partition(b"\r\n")[0].decode("latin-1")
         with self._lock:
             waiting = (hold for hold in self._holds if not hold.reached.is_set() and re.match(hold.pattern, line))
@@ -63,6 +70,7 @@ class Tripwire(socketserver.ThreadingTCPServer):
             hold.port = port
             hold.reached.set()
         hold.released.wait()
+        client.sendall(hold.reply)
         return hold.passes
 
 
@@ -72,7 +80,8 @@ class _Connection(socketserver.BaseRequestHandler):
             for end in (upstream, self.request):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._answer, args=(upstream,), daemon=True).start()
-            while (data := self.request.recv(1 << 16)) and self.server.lets_pass(data, self.client_address[1]):
+            port = self.client_address[1]
+            while (data := self.request.recv(1 << 16)) and self.server.lets_pass(data, self.request, port):
                 upstream.sendall(data)
             upstream.shutdown(socket.SHUT_RDWR)
 

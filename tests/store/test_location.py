@@ -70,6 +70,48 @@ def test_inputs_are_sorted_and_pass_over_markers(tmp_path):
     assert [file.location.name for file in list_inputs(Location.of(tmp_path / "*.csv"))] == ["b.csv"]
     with pytest.raises(InputError, match="No input file"):
         list_inputs(Location.of(tmp_path / "*.parquet"))
+    with pytest.raises(InputError, match="between slashes"):
+        list_inputs(Location.of(tmp_path / "**.csv"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*/x.csv", ["a/x.csv", "b/x.csv"]),
+        ("[b]/*/?.csv", ["b/c/x.csv"]),
+        ("*/c", ["b/c/x.csv"]),
+        ("**/x.csv", ["a/x.csv", "b/c/x.csv", "b/x.csv", "x.csv"]),
+        ("*/**/c/*", ["b/c/x.csv"]),
+        ("b/**", ["b/c/x.csv", "b/x.csv"]),
+        ("l*", ["link.csv"]),
+    ],
+)
+def test_a_glob_finds_each_file_as_its_own_name_does(tmp_path, pattern, expected):
+    folder = Location.of(tmp_path)
+    for name in ("x.csv", "a/x.csv", "b/x.csv", "b/c/x.csv"):
+        (folder / name).write_bytes(b"1")
+    os.utime(tmp_path / "x.csv", (0, 0))
+    (tmp_path / "link.csv").symlink_to("x.csv")
+    assert list_inputs(folder / pattern) == [list_inputs(folder / name)[0] for name in expected]
+
+
+@pytest.mark.parametrize("pattern", ["", "/*/x.csv", "/**/x.csv"])
+def test_a_folder_of_the_input_that_cannot_be_listed_is_named(tmp_path, monkeypatch, pattern):
+    for name in ("a", "b", "lost+found", ".snapshot"):
+        Location.of(tmp_path / name / "x.csv").write_bytes(b"1")
+    closed, scandir = {"lost+found", ".snapshot"}, os.scandir
+
+    def guarded(path):
+        if path.rpartition("/")[2] in closed:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return scandir(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", guarded)
+        assert len(list_inputs(Location.of(f"{tmp_path}{pattern}"))) == 2
+        closed.add("b")
+        with pytest.raises(InputError, match=f"Access to {tmp_path}/b was refused"):
+            list_inputs(Location.of(f"{tmp_path}{pattern}"))
 
 
 def test_passing_errors_are_retried_with_growing_waits_and_lasting_ones_are_not(monkeypatch):
