@@ -29,7 +29,7 @@ def with_signals(
     """Store a signal beside each model. A warm start keeps the published ones until they have drifted too far."""
     try:
         if warm_from and (drift := _drift(warm_from, context.graph, context.job)) < context.job.item_item.max_drift:
-            carried = with_signals_of(warm_from, context, models, info, kept)
+            carried = _carried(warm_from, context, models, info, kept, drift)
             context.emit(Notice(f"item-item signal kept: the likes have changed by {drift:.1%} since it was fitted"))
             return carried
     except (DamagedFile, InputError) as error:
@@ -43,14 +43,19 @@ def with_signals_of(
     source: ModelStore, context: Context, models: ModelStore, info: ModelInfo, kept: Sequence[Which]
 ) -> ModelInfo:
     """Store the signals that another run has, by this run's item indices, and take over their weight."""
+    return _carried(source, context, models, info, kept, _drift(source, context.graph, context.job))
+
+
+def _carried(
+    source: ModelStore, context: Context, models: ModelStore, info: ModelInfo, kept: Sequence[Which], drift: float
+) -> ModelInfo:
     old, settings, files = source.info(), context.job.item_item, dict(info.files)
     for which in kept:
         if signal := source.signal(which, old):
             moved = signal_carried_over(signal, source.graph, context.graph, settings.max_items)
             files |= models.write(f"item-item-{which}", asdict(moved))
     weight = old.item_item_weight if settings.weight is None else settings.weight
-    training = info.training | {DRIFT: _drift(source, context.graph, context.job)}
-    return replace(info, files=files, item_item_weight=weight, training=training)
+    return replace(info, files=files, item_item_weight=weight, training=info.training | {DRIFT: drift})
 
 
 def _fit(which: Which, models: ModelStore, job: Job) -> dict[str, str]:

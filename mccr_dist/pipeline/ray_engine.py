@@ -60,7 +60,8 @@ class RayEngine:
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         self.close()
-        _import_ahead.remote()  # before the actors, which would take the idle process for themselves
+        if self._embedded:  # on a given cluster, the later tasks may go to any other process
+            _import_ahead.remote()  # before the actors, which would take the idle process for themselves
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         restarts = self._job.train.max_restarts
         name = f"relay-{secrets.token_hex(4)}"  # an actor that may restart must not be given a handle

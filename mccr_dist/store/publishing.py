@@ -76,32 +76,36 @@ def rollback(output: Location, to: str | None = None) -> RunFolder:
             raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
 
     def history(current: Pointer | None, started: str) -> list[str]:
-        names[:] = [current["run"], *current["history"]] if current else []
+        names = [current["run"], *current["history"]] if current else []
         return names[names.index(to) + 1 :] if to in names else names
 
-    run, names = RunFolder(output, to), list[str]()
-    _point(run, history)
+    run = RunFolder(output, to)
+    replaced = _point(run, history)
     if run.lists_manifest() is None:  # see `_withdraw`
-        if names:
-            _point(RunFolder(output, names[0]), lambda current, started: names[1:])
+        if replaced:
+            _point(RunFolder(output, replaced["run"]), lambda current, started: replaced["history"])
         raise InputError(f"Retention has just removed run {to}, so nothing was rolled back. See `mccr runs {output}`.")
     return run
 
 
-def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) -> None:
+def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) -> Pointer | None:
+    """Returns the pointer to another run that this replaced."""
     record, lists = run.record(), run.lists_manifest()
     if record is None or lists is None:
         raise InputError(f"{run.output} has no run {run.id} with finished lists. See `mccr runs {run.output}`.")
     for name, size in lists["files"].items():
         if not (file := run / f"topn/{name}").exists() or file.size() != size:
             raise DamagedFile(f"{file} is missing or cut short, so run {run.id} cannot be published. Use another run.")
-    location = run.output / "latest.json"
+    location, replaced = run.output / "latest.json", None
 
     def change(content: bytes | None) -> bytes:
+        nonlocal replaced
         try:
             current = _parsed(content, location) if content else None
         except DamagedFile:
             current = None  # unreadable, so there is nothing to keep
+        if current and current["run"] != run.id:  # a write whose answer was lost is repeated, and finds itself
+            replaced = current
         earlier = [name for name in history(current, record["started"]) if name != run.id]
         pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
         users = lists["users"] - lists.get("without_items", 0)
@@ -109,6 +113,7 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) 
         return to_json(pointer | {"published": now(), **counts, "history": earlier[:_REMEMBERED]})
 
     location.update(change)
+    return replaced
 
 
 def remove_old_runs(output: Location, keep: int) -> list[str]:
