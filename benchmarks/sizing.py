@@ -13,8 +13,8 @@ from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches
 WORKERS = 4
 SITES = [(RATINGS, ITEMS), (10 * RATINGS, ITEMS), (10**9, ITEMS), (300_000_000, 500_000), (10**9, 1_000_000)]
 # Measured at 10x, as seconds on the clock times the two cores.
-PREPARE_SECONDS_PER_RATING = 2 * 144 / (10 * RATINGS)
-LIST_SECONDS_PER_SCORE = 2 * 184 / (10 * USERS * ITEMS)
+PREPARE_SECONDS_PER_RATING = 2 * 133 / (10 * RATINGS)
+LIST_SECONDS_PER_SCORE = 2 * 228 / (10 * USERS * ITEMS)
 STORED_BYTES_PER_RATING = 22
 CHECKPOINT_COPIES = 5  # the weights, their average, the best and Adam's two moments
 
