@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/installed
 .PHONY: help install demo test test-services test-faults lint bench lock
 
 help:
-	@echo "make demo           run the whole job on made-up ratings, on embedded Ray"
+	@echo "make demo           run the whole job on synthetic ratings, on embedded Ray"
 	@echo "make test           the tests that need no server"
 	@echo "make test-services  the tests against MinIO, Prometheus, a Kubernetes API and a Ray cluster"
 	@echo "make test-faults    the long fault test"

@@ -1,4 +1,4 @@
-"""Made-up ratings with a planted criterion confounder, and the true tastes behind them.
+"""Synthetic ratings with a planted criterion confounder, and the true tastes behind them.
 
 A user's true taste for an item is a dot product of hidden vectors. Apart from that, every user has a dominant
 criterion, and every item a class: the criterion that it is good at. The dominant criterion is the confounder. It

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import hardware, print_table, timed
-from benchmarks.scale import ITEMS, made_up
+from benchmarks.scale import ITEMS, synthetic
 from benchmarks.top_n import problem
 from mccr_dist import run_stage
 from mccr_dist.ranking import top_n
@@ -38,7 +38,7 @@ def main() -> None:
         print("Skipped: torch finds no CUDA device here.")
         return
     with tempfile.TemporaryDirectory() as name:
-        ratings, output = made_up(Path(name), 1), Path(name, "out")
+        ratings, output = synthetic(Path(name), 1), Path(name, "out")
         rows = [
             (device, step_seconds(ratings, output, device, arguments.steps), 1000 * top_n_seconds(device))
             for device in arguments.devices

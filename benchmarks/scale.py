@@ -1,4 +1,4 @@
-"""Time and memory on made-up ratings of RB-Extended's shape (1x), and with ten times the users and ratings (10x)."""
+"""Time and memory on synthetic ratings of RB-Extended's shape (1x), and with ten times the users and ratings (10x)."""
 
 import argparse
 import math
@@ -10,8 +10,8 @@ import torch
 from benchmarks.common import hardware, print_table, timed
 from benchmarks.jobs import mccr, published_metrics
 from mccr_dist.config import Job
-from mccr_dist.graph.shards import GraphStore
-from mccr_dist.pipeline.prepare import shard_count
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.pipeline.stages.prepare import shard_count
 from mccr_dist.ranking import top_n
 from mccr_dist.store import Location
 from mccr_dist.store.publishing import require_published
@@ -20,7 +20,7 @@ from mccr_dist.training.task import micro_batches
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
 
 
-def made_up(folder: Path, times: int) -> Path:
+def synthetic(folder: Path, times: int) -> Path:
     path = folder / f"ratings-{times}x.parquet"
     if not path.exists():
         mccr("synth", path, "--users", USERS * times, "--items", ITEMS, "--ratings", RATINGS * times)
@@ -29,7 +29,7 @@ def made_up(folder: Path, times: int) -> Path:
 
 def default_job(folder: Path) -> None:
     output = folder / "default"
-    job = mccr("run", "--input", made_up(folder, 1), "--output", output, "--workers", 2, memory=True)
+    job = mccr("run", "--input", synthetic(folder, 1), "--output", output, "--workers", 2, memory=True)
     metrics = published_metrics(output)
     training = metrics["training"]
     steps, stall = training["steps"] + training["refit_steps"], training["checkpoint_seconds"]
@@ -65,7 +65,7 @@ def growth(folder: Path) -> None:
         job = mccr(
             "run",
             "--input",
-            made_up(folder, times),
+            synthetic(folder, times),
             "--output",
             output,
             "--workers",

@@ -3,10 +3,9 @@
 from benchmarks.common import print_table
 from benchmarks.scale import ITEMS, RATINGS, USERS
 from mccr_dist.config import Job
-from mccr_dist.graph.shards import GraphInfo
-from mccr_dist.model.build import blank_encoder
-from mccr_dist.pipeline.models import sizes_of
-from mccr_dist.pipeline.prepare import shard_count
+from mccr_dist.data.shards import GraphInfo
+from mccr_dist.models.registry import model_of
+from mccr_dist.pipeline.stages.prepare import shard_count
 from mccr_dist.training.memory import GIB, estimate
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches
 
@@ -22,7 +21,7 @@ CHECKPOINT_COPIES = 5  # the weights, their average, the best and Adam's two mom
 def row(ratings: int, items: int) -> tuple[str, ...]:
     job, users, shards = Job(workers=WORKERS), ratings * USERS // RATINGS, shard_count(ratings)
     graph = GraphInfo([*"01234"], items, [users // shards] * shards, [ratings // shards] * shards, "", "", [], {}, 0)
-    encoder = blank_encoder(job.model, sizes_of(graph))
+    encoder = model_of(job.model).blank(graph)
     weights = 4 * sum(parameter.numel() for parameter in encoder.parameters())
     missed = max(1 - RESIDENT_RATINGS * WORKERS / ratings, 0) * micro_batches(job, shards) / WORKERS
     return (

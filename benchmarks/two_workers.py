@@ -20,11 +20,11 @@ import torch
 from benchmarks.common import DEFAULT_DATA, hardware, print_table
 from mccr_dist import run_stage
 from mccr_dist.config import build_job
-from mccr_dist.graph.shards import GraphStore
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.engines.local import LocalEngine
 from mccr_dist.monitoring.events import Event, Validated, ignore
 from mccr_dist.params.checkpoints import Checkpoints
-from mccr_dist.pipeline.engine import LocalEngine
-from mccr_dist.pipeline.train import Beginning
+from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.store import Location
 from mccr_dist.training.loop import Trainer
 from mccr_dist.training.ranks import Ranks
@@ -62,7 +62,7 @@ def bare_rank(rank: int, size: int, settings: dict[str, Any], seconds: Any) -> N
     torch.distributed.init_process_group("gloo", f"file://{job.output}/rendezvous", rank=rank, world_size=size)
     run = Location.of(settings["output"]) / "runs" / settings["run_id"]
     graph, service = GraphStore(run / "graph"), LocalEngine(job, ignore).parameter_service(Checkpoints(run / "saved"))
-    task = TrainingTask(job, graph, service, Beginning(job, graph))
+    task = TrainingTask(job, graph, service, Initializer(job, graph))
     trainer = Trainer(task, Ranks(torch.device("cpu"), rank, size), ignore, lambda: False)
     trainer.run()
     seconds.value = trainer.progress.curve[-1]["seconds"] - trainer.progress.curve[0]["seconds"]

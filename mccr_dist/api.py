@@ -1,24 +1,26 @@
 """Running jobs from Python. The commands are thin layers over these."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from mccr_dist.config import Job, build_job
-from mccr_dist.config.loading import merge, read_job_file
+from mccr_dist.config.effects import ineffective
+from mccr_dist.config.loading import merge, overridden, read_job_file
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.console import console_progress
-from mccr_dist.monitoring.events import Emit, Stage, ignore
-from mccr_dist.pipeline import opening
-from mccr_dist.pipeline.driver import STAGES, RunResult, execute
+from mccr_dist.monitoring.events import Emit, Notice, StageName, ignore
+from mccr_dist.pipeline import run_state
+from mccr_dist.pipeline.driver import RunResult, execute
+from mccr_dist.pipeline.stage import STAGES, Stage
 from mccr_dist.store import Location
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder, all_runs
 
 if TYPE_CHECKING:
-    from mccr_dist.pipeline.compare import Comparison
-    from mccr_dist.pipeline.tune import Search
+    from mccr_dist.experiments.compare import Comparison
+    from mccr_dist.experiments.tune import Search
 
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -26,36 +28,68 @@ JobSource = Job | Mapping[str, Any] | str | os.PathLike[str] | None
 def run(job: JobSource = None, *, progress: bool | Emit = True, **settings: Any) -> RunResult:
     """Run the whole job and publish its lists.
 
-    `job` is a job file, or its content; keywords are job keys that override it, such as `input="ratings.csv"` or
-    `train={"max_steps": 100}`. `progress` is whether to report on stderr, or a function that is given every event.
-    Raises InputError, HeldBack or another `MccrError`.
+    Args:
+        job: A job file, or its content.
+        progress: Whether to report on stderr, or a function that is given every event.
+        **settings: Job keys that override `job`, such as `input="ratings.csv"` or `train={"max_steps": 100}`.
+
+    Returns:
+        The run's id, the folder of its lists, and its metrics.
+
+    Raises:
+        InputError: The input or the settings are bad.
+        HeldBack: A quality check kept the lists from being published.
+        MccrError: Another failure whose cause is known. The same `run_id` resumes the run.
     """
-    return _execute(build_job(_content(job), settings), progress, STAGES)
+    asked = _asked(job, settings)
+    return _execute(asked, build_job(asked), progress, STAGES)
 
 
-def run_stage(stage: Stage, job: JobSource = None, *, progress: bool | Emit = True, **settings: Any) -> RunResult:
-    """One stage of the run that `run_id` names, by default the newest; settings default to that run's.
+def run_stage(stage: StageName, job: JobSource = None, *, progress: bool | Emit = True, **settings: Any) -> RunResult:
+    """Run one stage of the run that `run_id` names, by default the newest. Settings default to that run's.
 
-    `prepare` with an input and no `run_id` starts a new run. `recommend` also evaluates if need be, and publishes.
+    Args:
+        stage: `prepare`, which with an input and no `run_id` starts a new run; `train`; `evaluate`; or `recommend`,
+            which also evaluates if need be, and publishes.
+        job, progress, **settings: As for `run`.
+
+    Returns:
+        As for `run`, with the metrics of the stages done so far.
+
+    Raises:
+        InputError: There is no such run, an earlier stage is not done, or a setting of a begun stage has changed.
+        MccrError: As for `run`.
     """
-    asked = merge(_content(job), settings)
-    stages: Sequence[Stage] = STAGES[2:] if stage == "recommend" else (stage,)
+    asked = _asked(job, settings)
+    stages = STAGES[2:] if stage == "recommend" else [one for one in STAGES if one.name == stage]
+    if not stages:
+        raise InputError(f"There is no stage {stage}. Give one of {', '.join(one.name for one in STAGES)}.")
     output, run_id = _output(asked), asked.get("run_id")
-    if stage == "prepare" and not run_id and "uri" in (asked.get("input") or {}):
-        return _execute(build_job(asked), progress, stages)
-    found = RunFolder(output, str(run_id)) if run_id else next(reversed(all_runs(output)), None)
-    if found is not None and found.record():
-        return _execute(build_job(_inherited(found, asked), asked, {"run_id": found.id}), progress, stages)
-    if stage != "prepare":
-        raise InputError(f"{output} has no run {run_id or 'yet'}. Start one with `mccr prepare` or `mccr run`.")
-    return _execute(build_job(asked), progress, stages)
+    if stage != "prepare" or run_id or "uri" not in (asked.get("input") or {}):
+        found = RunFolder(output, str(run_id)) if run_id else next(reversed(all_runs(output)), None)
+        if found is not None and found.record():
+            return _execute(asked, build_job(_inherited(found, asked), asked, {"run_id": found.id}), progress, stages)
+        if stage != "prepare":
+            raise InputError(f"{output} has no run {run_id or 'yet'}. Start one with `mccr prepare` or `mccr run`.")
+    return _execute(asked, build_job(asked), progress, stages)
 
 
 def refresh(job: JobSource = None, *, progress: bool | Emit = True, **settings: Any) -> RunResult:
-    """A new run from new ratings and the published model, with no training. Settings default to the published run's."""
-    asked = merge(_content(job), settings)
+    """Publish a new run from new ratings and the published model, with no training.
+
+    Args:
+        job, progress, **settings: As for `run`. Settings default to the published run's.
+
+    Returns:
+        As for `run`.
+
+    Raises:
+        InputError: Nothing is published, or the published weights do not fit the settings or the criteria.
+        MccrError: As for `run`.
+    """
+    asked = _asked(job, settings)
     source = require_published(_output(asked))
-    return _execute(build_job(_inherited(source, asked), asked), progress, STAGES, source.id)
+    return _execute(asked, build_job(_inherited(source, asked), asked), progress, STAGES, source.id)
 
 
 def compare(
@@ -67,12 +101,25 @@ def compare(
     progress: bool | Emit = True,
     **settings: Any,
 ) -> "Comparison":
-    """Popularity, EASE and the variants, by default the job itself, on the validation rows of one split."""
-    from mccr_dist.pipeline import compare
+    """Measure the baselines and variants of a job on the validation rows of one split.
 
-    names = [variants] if isinstance(variants, str) else variants
-    with _watching(progress) as emit:
-        return compare.compare(merge(_content(job), settings), names, seeds, ease, emit)
+    Args:
+        job, progress, **settings: As for `run`.
+        variants: Presets, models, ablations or `key=value` texts, several joined by commas. By default the job itself.
+        seeds: How many runs each variant gets.
+        ease: Whether to fit EASE as a baseline.
+
+    Returns:
+        A row for each system. A run that failed is listed in its row's `errors`.
+
+    Raises:
+        InputError: The input or a variant is bad, or no user likes a validation item.
+    """
+    from mccr_dist.experiments import compare
+
+    names, asked = [variants] if isinstance(variants, str) else variants, _asked(job, settings)
+    with _watching(progress, {} if names else asked) as emit:
+        return compare.compare(asked, names, seeds, ease, emit)
 
 
 def tune(
@@ -85,28 +132,43 @@ def tune(
     progress: bool | Emit = True,
     **settings: Any,
 ) -> "Search":
-    """Search all but the keys or sections in `keep` for the best validation NDCG@20; `write` names a new job file."""
-    from mccr_dist.pipeline import tune
+    """Search for the settings with the best validation NDCG@20.
+
+    Args:
+        job, progress, **settings: As for `run`.
+        trials: How many settings to try, the job's own first.
+        parallel: How many run at once; by default as many as the engine has room for.
+        keep: Keys or sections not to search.
+        write: A new job file for the best settings.
+
+    Returns:
+        Every trial, the best one, and its job file's content.
+
+    Raises:
+        InputError: The input or the settings are bad, or `write` exists.
+        MccrError: Every trial failed.
+    """
+    from mccr_dist.experiments import tune
 
     kept, file = [keep] if isinstance(keep, str) else keep, os.fspath(write) if write else None
-    with _watching(progress) as emit:
-        return tune.tune(merge(_content(job), settings), trials, parallel, kept, file, emit)
+    with _watching(progress, asked := _asked(job, settings)) as emit:
+        return tune.tune(asked, trials, parallel, kept, file, emit)
 
 
-def _content(job: JobSource) -> Mapping[str, Any]:
+def _asked(job: JobSource, settings: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(job, Job):
-        return job.model_dump(mode="json")
-    return job if isinstance(job, Mapping) else read_job_file(job)
+        job = job.model_dump(mode="json")
+    return overridden(job if isinstance(job, Mapping) else read_job_file(job), settings)
 
 
 def _output(asked: Mapping[str, Any]) -> Location:
     job = build_job({key: asked[key] for key in ("output", "storage") if key in asked})
-    return opening.output_of(job)
+    return run_state.output_of(job)
 
 
 def _inherited(source: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's settings, less those that held for that attempt only and those that a new preset decides."""
-    settings = opening.stored_settings(source)
+    settings = run_state.stored_job(source).model_dump(mode="json")
     dropped = ["run_id", "force", "address"]
     if not source.output.is_local:  # the run may have been copied here from another server
         settings = merge(settings, {"storage.endpoint_url": source.output.settings.endpoint_url})
@@ -119,10 +181,18 @@ def _inherited(source: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in dropped}
 
 
-def _watching(progress: bool | Emit) -> AbstractContextManager[Emit]:
-    return console_progress() if progress is True else nullcontext(progress or ignore)
+@contextmanager
+def _watching(progress: bool | Emit, asked: Mapping[str, Any], job: Job | None = None) -> Iterator[Emit]:
+    """Where events go. The first are warnings of the `asked` settings that have no effect."""
+    warnings = ineffective(asked, job or build_job(asked))
+    with console_progress() if progress is True else nullcontext(progress or ignore) as emit:
+        for warning in warnings:
+            emit(Notice(warning, warning=True))
+        yield emit
 
 
-def _execute(job: Job, progress: bool | Emit, stages: Sequence[Stage], refreshes: str | None = None) -> RunResult:
-    with _watching(progress) as emit:
+def _execute(
+    asked: Mapping[str, Any], job: Job, progress: bool | Emit, stages: Sequence[Stage], refreshes: str | None = None
+) -> RunResult:
+    with _watching(progress, asked, job) as emit:
         return execute(job, emit, stages, refreshes)

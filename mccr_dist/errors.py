@@ -1,4 +1,4 @@
-"""The failures that have an exit code of their own. Each message names the cause and the cure."""
+"""The failures that have an exit code of their own. Each message names the cause and the fix."""
 
 
 class MccrError(Exception):

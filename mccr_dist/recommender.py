@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,21 +13,26 @@ import pyarrow.compute as pc
 from mccr_dist import columns
 from mccr_dist.config.serving import UnknownUsers
 from mccr_dist.config.storage import StorageSettings
+from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
-from mccr_dist.graph.hashing import hash_ids, shard_of
-from mccr_dist.graph.shards import GraphStore
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays, read_table
-from mccr_dist.store.lists import for_strangers, part_name, read_lists, unknown_users_error
+from mccr_dist.store.lists import for_unknown_users, part_name, read_lists, unknown_users_error
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder
 
 if TYPE_CHECKING:
-    from mccr_dist.pipeline.inference import Scorer
+    from mccr_dist.ranking.ranker import Ranker
 
 
 class Recommender:
-    """One run's lists. It stays on that run when another is published; load again to follow."""
+    """One run's lists. It stays on that run when another is published; load again to follow.
+
+    Attributes:
+        run_id: The run's id.
+        top_n: The length of its stored lists.
+    """
 
     def __init__(self, run: RunFolder) -> None:
         manifest = run.lists_manifest()
@@ -41,7 +47,16 @@ class Recommender:
     def load(
         cls, output: str | os.PathLike[str], run_id: str | None = None, *, endpoint_url: str | None = None
     ) -> "Recommender":
-        """The published run of an output folder, or the one with this id."""
+        """Open a run.
+
+        Args:
+            output: A job's output folder, local or `s3://`.
+            run_id: The run to open; by default the published one.
+            endpoint_url: A custom S3 endpoint.
+
+        Raises:
+            InputError: There is no such run with finished lists.
+        """
         location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
         return cls(RunFolder(location, run_id) if run_id else require_published(location))
 
@@ -49,7 +64,17 @@ class Recommender:
         """The first `n` rows of each user's list, with the stored lists' columns and the users in the order given.
 
         What the run did not store (a longer list, a user left out of `lists.users`) is scored from its model.
-        A user with no ratings gets the popularity list (`fallback`), no rows (`skip`) or an InputError (`error`).
+
+        Args:
+            users: One user id, or several. They are compared as text.
+            n: The length of a list.
+            unknown_users: What a user with no ratings gets: the `fallback` list, no rows (`skip`), or an `error`.
+
+        Returns:
+            An Arrow table with a row for each listed item.
+
+        Raises:
+            InputError: An argument is out of range, or a user is unknown under `error`.
         """
         if isinstance(users, str) or not isinstance(users, Iterable):
             users = [users]
@@ -58,42 +83,50 @@ class Recommender:
         asked = pa.array(list(dict.fromkeys(str(user) for user in users)), pa.string())
         shards = np.unique(shard_of(hash_ids(asked), self._graph.info.shards)).tolist()
         known = pc.is_in(asked, pa.chunked_array([self._graph.user_ids(index) for index in shards], pa.string()))
-        strangers = asked.filter(pc.invert(known))
-        if len(strangers) and unknown_users == "error":
-            raise unknown_users_error(strangers, "Check the ids; they are compared as text.")
+        unknown = asked.filter(pc.invert(known))
+        if len(unknown) and unknown_users == "error":
+            raise unknown_users_error(unknown, "Check the ids; they are compared as text.")
         if n <= self.top_n and self._stores_everyone:
             fallback = read_table(self._run / "fallback.parquet")
             tables = read_lists(self._run, [part_name(index) for index in shards], asked.filter(known))
         else:
             fallback, tables = self._score(shards, asked, n)
-        tables.append(for_strangers(fallback, strangers if unknown_users == "fallback" else strangers[:0]))
+        tables.append(for_unknown_users(fallback, unknown if unknown_users == "fallback" else unknown[:0]))
         table = pa.concat_tables(tables).filter(pc.field(columns.RANK) <= n)
         return table.take(pc.sort_indices(pc.index_in(table[columns.USER].cast(pa.string()), asked)))
 
     def item_names(self, items: Iterable[Any]) -> list[str | None]:
-        """Each item's name, where the input gave one."""
+        """Look up the names of items.
+
+        Args:
+            items: Item ids.
+
+        Returns:
+            Each one's name, or None where the item is unknown or the input gave no name.
+        """
         known = self._graph.items
         places = pc.index_in(pa.array([str(item) for item in items], pa.string()), known[columns.ITEM])
         return known[columns.ITEM_NAME].take(places).to_pylist()
 
     def _score(self, shards: list[int], users: pa.Array, n: int) -> tuple[pa.Table, list[pa.Table]]:
-        from mccr_dist.pipeline.list_tables import fallback_table, personal_table
+        from mccr_dist.ranking.list_tables import fallback_table, personal_table
+        from mccr_dist.ranking.scorer import UserBatch
 
-        scorer, tables = self._scorer, []
+        tables = []
         for index in shards:
             ids = self._graph.user_ids(index)
-            audience = scorer.audience(index)[1][np.flatnonzero(pc.is_in(ids, users).to_numpy(zero_copy_only=False))]
-            tables.append(personal_table(self._graph, scorer.ranker, audience, ids, n)[0])
-        return fallback_table(self._graph, scorer.ranker, n), tables
+            batch = UserBatch.of(self._graph, index, with_validation=True)
+            tables.append(personal_table(self._ranker, batch[np.flatnonzero(pc.is_in(ids, users))], ids, n)[0])
+        return fallback_table(self._graph, self._ranker, n), tables
 
     @cached_property
-    def _scorer(self) -> "Scorer":
-        from mccr_dist.monitoring.events import ignore
-        from mccr_dist.pipeline.engine import LocalEngine
-        from mccr_dist.pipeline.inference import load_scorer
-        from mccr_dist.pipeline.models import ModelStore
-        from mccr_dist.pipeline.opening import stored_job
+    def _ranker(self) -> "Ranker":
+        from mccr_dist.engines.local import LocalEngine
+        from mccr_dist.models.base import Dataset
+        from mccr_dist.pipeline.model_store import ModelStore
+        from mccr_dist.pipeline.run_state import stored_job
+        from mccr_dist.pipeline.scoring import load_ranker
 
-        job, models = stored_job(self._run).model_copy(update={"device": "cpu"}), ModelStore(self._run)
-        scorer = load_scorer(LocalEngine(job, ignore), models, "final", models.info())
-        return scorer.ranking(job.lists, read_arrays(self._run / "candidates.safetensors")["items"])
+        models, data = ModelStore(self._run), Dataset(self._graph, True, LocalEngine.map, "cpu")
+        ranker = load_ranker(models, models.info(), data, stored_job(self._run).lists)
+        return replace(ranker, candidates=read_arrays(self._run / "candidates.safetensors")["items"])

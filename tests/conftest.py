@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mccr_dist.pipeline import ray_env
+from mccr_dist.engines.ray import env as ray_env
 
 os.environ.update(ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY, AWS_EC2_METADATA_DISABLED="true")
 # Read when torch is imported. Threads that spin while they wait starve the other processes of a test.
@@ -23,13 +23,13 @@ def shared():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Made-up ratings as graphs: `tiny(shards)` gives the graph, and its training rows with their indices."""
-    from mccr_dist.graph.splits import TRAINING
+    """Synthetic ratings as graphs: `tiny(shards)` gives the graph, and its training rows with their indices."""
+    from mccr_dist.data.splits import TRAINING
     from tests import helpers
 
     @functools.cache
     def make(shards=1):
-        frame = helpers.made_up()
+        frame = helpers.synthetic()
         graph = helpers.prepared(tmp_path_factory.mktemp("tiny"), frame, {"graph.shards": shards})
         rows = helpers.placed(frame, graph)
         return graph, rows[rows.role == TRAINING]

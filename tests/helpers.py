@@ -10,7 +10,7 @@ import pandas as pd
 from mccr_dist import api
 from mccr_dist.config import build_job
 from mccr_dist.config.loading import merge
-from mccr_dist.graph.shards import GraphStore
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.ratings import synthesize
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder
@@ -29,7 +29,7 @@ SMALL = {
 }
 
 
-def made_up(users=40, items=30, count=400, criteria=3, seed=0):
+def synthetic(users=40, items=30, count=400, criteria=3, seed=0):
     """Ratings from 1 to 5. The criteria are drawn anew, so that the views differ a lot."""
     frame = synthesize(users, items, count, criteria, seed).to_pandas()
     rng = np.random.default_rng(seed)

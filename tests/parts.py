@@ -4,10 +4,9 @@ import numpy as np
 import torch
 
 from mccr_dist.graph.edges import ShardEdges
-from mccr_dist.graph.propagation import embed_items, embed_users, item_sums
 from mccr_dist.graph.sampling import Frontier
-from mccr_dist.model.build import new_encoder
-from mccr_dist.pipeline.models import sizes_of
+from mccr_dist.models.propagation import embed_items, embed_users, item_sums
+from mccr_dist.models.registry import model_of
 from mccr_dist.training.batches import BatchMaker
 from mccr_dist.training.ranks import Ranks
 
@@ -17,7 +16,7 @@ UNLIMITED = {"train.user_fanout": None, "train.item_fanout": None}
 
 def encoder_for(job, graph, shaken=False):
     """With `shaken`, parameters that start at zero do not, so that a mistake in their use shows."""
-    encoder = new_encoder(job.model, sizes_of(graph.info), job.seed)
+    encoder = model_of(job.model).new(graph.info, job.seed)
     generator = torch.Generator().manual_seed(1)
     with torch.no_grad():
         for parameter in encoder.parameters() if shaken else ():
@@ -30,7 +29,7 @@ def edges_for(encoder, graph, index=0):
 
 
 def maker_for(job, graph, encoder, index=0):
-    return BatchMaker(edges_for(encoder, graph, index), job, encoder.scored_criteria, micro_batches=1)
+    return BatchMaker(edges_for(encoder, graph, index), job, encoder, micro_batches=1)
 
 
 def seeds_of(edges, users=None, items=None):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from mccr_dist.cli import experiments, jobs, made_up, outputs
+from mccr_dist.cli import experiments, jobs, outputs, synthetic
 from mccr_dist.cli.inspect import inspect
 from mccr_dist.cli.submit import submit
 from mccr_dist.errors import MccrError
@@ -27,7 +27,7 @@ def _top(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 for _name in jobs.COMMANDS:
     app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
-for _command in (inspect, made_up.demo, made_up.synth, outputs.show, outputs.runs, outputs.rollback, submit):
+for _command in (inspect, synthetic.demo, synthetic.synth, outputs.show, outputs.runs, outputs.rollback, submit):
     app.command()(_command)
 app.command()(experiments.compare)
 app.command()(experiments.tune)

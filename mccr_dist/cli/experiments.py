@@ -11,7 +11,7 @@ from mccr_dist.cli.tables import print_table
 from mccr_dist.errors import MccrError
 
 if TYPE_CHECKING:
-    from mccr_dist.pipeline.compare import Row
+    from mccr_dist.experiments.compare import Row
 
 _DIGITS = {"recall@20": 4, "ndcg@20": 4, "recall@50": 4, "ndcg@50": 4, "arp@20": 1, "coverage@20": 3}
 _VARIANT = "A preset, a comparator, an ablation or key=value; or several, joined by commas. May be repeated."
@@ -37,7 +37,7 @@ def compare(
     from mccr_dist import api
 
     given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
-    found = api.compare(_settings(job, given), variants=variants or (), seeds=seeds, ease=ease)
+    found = api.compare(options.settings(job, given), variants=variants or (), seeds=seeds, ease=ease)
     if as_json:
         print(json.dumps(asdict(found), ensure_ascii=False))
     else:
@@ -49,7 +49,7 @@ def compare(
 
 
 def _cells(row: "Row") -> list[str]:
-    name = f"ease (l2 {row.settings['l2']:g})" if row.name == "ease" else row.name
+    name = f"{row.name} (l2 {row.settings['l2']:g})" if "l2" in row.settings else row.name
     name += f" ({len(row.errors)} failed)" if row.errors else ""
     if not row.runs:
         return [name, *["-"] * (len(_DIGITS) + 1)]
@@ -77,7 +77,7 @@ def tune(
     from mccr_dist import api
 
     given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
-    search = api.tune(_settings(job, given), trials=trials, parallel=parallel, keep=keep or (), write=write)
+    search = api.tune(options.settings(job, given), trials=trials, parallel=parallel, keep=keep or (), write=write)
     if as_json:
         print(json.dumps(asdict(search), ensure_ascii=False))
         return
@@ -88,9 +88,3 @@ def tune(
     print_table(["", "as given", f"best (trial {best.number})"], rows)
     failed = sum(trial.error is not None for trial in search.trials)
     print(f"Wrote {write}, after {trials} trials" + (f", of which {failed} failed." if failed else "."))
-
-
-def _settings(job: str | None, given: dict[str, object]) -> dict[str, object]:
-    from mccr_dist.config.loading import merge, read_job_file
-
-    return merge(read_job_file(job), given)

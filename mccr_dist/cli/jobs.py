@@ -6,7 +6,7 @@ import typer
 
 from mccr_dist.cli import options
 from mccr_dist.cli.tables import print_result
-from mccr_dist.monitoring.events import Stage
+from mccr_dist.monitoring.events import StageName
 
 COMMANDS = {
     "run": "Prepare, train, evaluate, write every user's list, check and publish.",
@@ -32,13 +32,12 @@ def job_command(
     pairs: options.Set = None,
 ) -> None:
     from mccr_dist import api
-    from mccr_dist.config.loading import merge, read_job_file
 
     flags: dict[str, Any] = {"input": input, "output": output, "top_n": top_n, "workers": workers, "engine": engine}
     given = options.overrides(pairs, **flags, address=address, run_id=run_id, force=force)
-    settings, name = merge(read_job_file(job), given), context.info_name
+    settings, name = options.settings(job, given), context.info_name
     if name in ("run", "refresh"):
         result = (api.run if name == "run" else api.refresh)(settings)
     else:
-        result = api.run_stage(cast(Stage, name), settings)
+        result = api.run_stage(cast(StageName, name), settings)
     print_result(result, published=name in ("run", "refresh", "recommend"))

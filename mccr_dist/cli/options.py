@@ -24,3 +24,10 @@ def overrides(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
 
     given = {key: value for key, value in flags.items() if value is not None and value is not False}
     return merge(parse_overrides(pairs or []), given)
+
+
+def settings(job: str | None, given: dict[str, Any]) -> dict[str, Any]:
+    """The job file under the overrides."""
+    from mccr_dist.config.loading import overridden, read_job_file
+
+    return overridden(read_job_file(job), given)

@@ -52,7 +52,7 @@ def show(
 
 def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: Endpoint = None) -> None:
     """List the runs in an output folder, oldest first."""
-    from mccr_dist.pipeline.opening import MANIFESTS, is_done
+    from mccr_dist.pipeline.stage import STAGES
     from mccr_dist.store.lease import state_of
     from mccr_dist.store.publishing import published
     from mccr_dist.store.runs import all_runs
@@ -75,7 +75,7 @@ def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: En
                 "run": run.id,
                 "started": (run.record() or {})["started"][:19] + "Z",
                 "state": "published" if run == current else state_of(run),
-                "done": next((stage for stage in reversed(MANIFESTS) if is_done(run, stage)), None),
+                "done": next((stage.name for stage in reversed(STAGES) if stage.is_done(run)), None),
                 "ratings": metrics.get("input", {}).get("ratings"),
                 "users": metrics.get("lists", {}).get("users"),
                 "ndcg@20": metrics.get("validation", {}).get("systems", {}).get("model", {}).get("ndcg@20"),

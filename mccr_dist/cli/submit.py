@@ -11,7 +11,7 @@ from mccr_dist.errors import InputError
 
 if TYPE_CHECKING:
     from mccr_dist.config import Job
-    from mccr_dist.pipeline.submit import Cluster, JobState
+    from mccr_dist.deploy.submit import Cluster, JobState
 
 _EXISTING = "A job that was already submitted"
 
@@ -65,7 +65,7 @@ def submit(
 
 
 def _connect(address: str) -> "Cluster":
-    from mccr_dist.pipeline.submit import Cluster
+    from mccr_dist.deploy.submit import Cluster
 
     return Cluster(address)
 

@@ -35,7 +35,7 @@ class InputSettings(Section):
     """Where the ratings are and how to read them."""
 
     uri: str | None = None
-    """A file, folder or glob, local or `s3://`."""
+    """The ratings: a file, folder or glob, local or `s3://`. `input: URI` is short for this key."""
     format: Format | None = None
     """The layout of the files; `csv` covers TSV and RecBole's `.inter`. Recognised from the content by default."""
     encoding: str | None = None

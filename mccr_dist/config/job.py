@@ -3,7 +3,7 @@
 from typing import Any, Literal, Self
 
 import yaml
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from mccr_dist.config.base import Section
 from mccr_dist.config.data import GraphSettings, SplitSettings
@@ -13,6 +13,7 @@ from mccr_dist.config.monitoring import MonitoringSettings
 from mccr_dist.config.serving import CheckSettings, EvaluationSettings, ListSettings, RetentionSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.training import CheckpointSettings, TrainSettings
+from mccr_dist.models.registry import model_settings
 
 RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
@@ -45,7 +46,7 @@ class Job(Section):
 
     split: SplitSettings = Field(default_factory=SplitSettings)
     graph: GraphSettings = Field(default_factory=GraphSettings)
-    model: ModelSettings = Field(default_factory=ModelSettings)
+    model: SerializeAsAny[ModelSettings] = Field(default_factory=lambda: model_settings({}))
     loss: LossSettings = Field(default_factory=LossSettings)
     item_item: ItemItemSettings = Field(default_factory=ItemItemSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
@@ -56,6 +57,11 @@ class Job(Section):
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     monitoring: MonitoringSettings = Field(default_factory=MonitoringSettings)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _as_the_model_has_them(cls, given: Any) -> Any:
+        return model_settings(given) if isinstance(given, dict) else given
 
     @field_validator("address")
     @classmethod

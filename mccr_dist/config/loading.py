@@ -1,6 +1,7 @@
 """From a job file and overrides to a `Job`, with errors that a person can act on."""
 
 import difflib
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from mccr_dist.errors import InputError
 
 def load_job(path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
     """The job that a YAML file describes, with overrides by dotted key on top and its preset below."""
-    return build_job(read_job_file(path), overrides or {})
+    return build_job(overridden(read_job_file(path), overrides or {}))
 
 
 def read_job_file(path: str | os.PathLike[str] | None) -> dict[str, Any]:
@@ -29,17 +30,17 @@ def read_job_file(path: str | os.PathLike[str] | None) -> dict[str, Any]:
 
 
 def parse_job(text: bytes, source: str) -> dict[str, Any]:
-    cure = "A job file is YAML with keys such as `input:` and `output:`; pass ratings with --input."
+    fix = "A job file is YAML with keys such as `input:` and `output:`; pass ratings with --input."
     try:
         settings = yaml.safe_load(text) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
-        raise InputError(f"{source} is not valid YAML{where}. {cure}") from error
+        raise InputError(f"{source} is not valid YAML{where}. {fix}") from error
     if not isinstance(settings, dict):
-        raise InputError(f"{source} holds no settings. {cure}")
+        raise InputError(f"{source} holds no settings. {fix}")
     # YAML reads a section whose lines are all commented out as null.
-    sections = {key.partition(".")[0] for key in _known_keys(Job) if "." in key}
+    sections = {key.partition(".")[0] for key in _known_keys(Job()) if "." in key}
     return {key: value for key, value in settings.items() if value is not None or key not in sections}
 
 
@@ -55,6 +56,41 @@ def build_job(*layers: Mapping[str, Any]) -> Job:
         return Job.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(_describe(error))) from None
+
+
+def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`merge`. A run's job.yaml spells out every key, so under another preset only its own choices are kept."""
+    preset = settings.get("preset")
+    if settings.keys() >= {"model", "loss", "train", "run_id", "force"} and overrides.get("preset", preset) != preset:
+        settings = short_settings(build_job(settings))
+    return merge(settings, overrides)
+
+
+def short_settings(job: Job) -> dict[str, Any]:
+    """The least job file that loads as this job, naming its preset."""
+    settings = _differences(job.model_dump(mode="json"), build_job({"preset": job.preset}).model_dump(mode="json"))
+    if list(settings.get("input", ())) == ["uri"]:
+        settings["input"] = job.input.uri
+    return {key: settings[key] for key in ("input", "output") if key in settings} | {"preset": job.preset} | settings
+
+
+def _differences(settings: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _differences(value, base[key]) if isinstance(value, dict) and isinstance(base.get(key), dict) else value
+        for key, value in settings.items()
+        if key not in base or value != base[key]
+    }
+
+
+def known_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, less the keys that this release or their model does not have."""
+    known = merge(settings)
+    try:
+        Job.model_validate(known)
+    except ValidationError as error:
+        for *sections, last in (problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"):
+            functools.reduce(lambda section, name: section[str(name)], sections, known).pop(str(last))
+    return known
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,11 +142,11 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
-def _known_keys(model: type[BaseModel], prefix: str = "") -> Iterable[str]:
-    for name, field in model.model_fields.items():
+def _known_keys(section: BaseModel, prefix: str = "") -> Iterable[str]:
+    for name, value in section:
         yield prefix + name
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _known_keys(field.annotation, f"{prefix}{name}.")
+        if isinstance(value, BaseModel):
+            yield from _known_keys(value, f"{prefix}{name}.")
 
 
 def _describe(error: ValidationError) -> Iterable[str]:
@@ -121,6 +157,6 @@ def _describe(error: ValidationError) -> Iterable[str]:
             message = problem["msg"].removeprefix("Value error, ")
             yield f"Bad setting {key}: {message}." if key else f"Bad settings: {message}."
             continue
-        known = list(_known_keys(Job))
+        known = list(_known_keys(Job()))
         close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, 1)
         yield f"Unknown setting {key}. " + (f"Did you mean {close[0]}?" if close else "See docs/settings.md.")

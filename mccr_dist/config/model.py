@@ -8,70 +8,10 @@ from mccr_dist.config.base import Section
 
 
 class ModelSettings(Section):
-    """The encoder and its scores. The keys from `user_vectors` on apply to `mccr` only."""
+    """What every model's settings have."""
 
-    encoder: Literal["mccr", "mf", "lightgcn", "lightgcn-mc", "ngcf", "cpa-lgc"] = "mccr"
-    """MCCR, or one of its comparators."""
-    dim: int = Field(default=128, ge=1, le=4096)
-    """The size of an embedding."""
-    layers: int = Field(default=2, ge=1, le=8)
-    """Rounds of message passing (`mf` has none)."""
-    init: float | Literal["xavier"] = 0.05
-    """The standard deviation of new embeddings, or Xavier's."""
-    item_bias: bool = True
-    """Learn a bias per item and view. Under `loss.kind: cpr` there is none."""
-    bias_prior: float = Field(default=0.7, ge=0)
-    """An item's bias starts at this times the log of its likes, which small steps would be slow to learn."""
-    negative_slope: float = Field(default=1, gt=0, le=1)
-    """The slope of the LeakyReLU on scores; 1 leaves them as they are."""
-    criteria: bool = True
-    """Use the criterion views. Off, the model sees the overall view alone."""
-    adjustment: Literal["backdoor", "none"] = "backdoor"
-    """Weight criterion scores by the back-door factor."""
-    gamma: float = Field(default=1, ge=0)
-    """The exponent of the criterion distribution in that factor."""
-    rating_weights: float = 0
-    """Weight an edge by exp(this x how far its overall rating is above the user's mean, as a share of the scale)."""
-    user_vectors: bool = False
-    """Learn a free vector per user. Without, a user is made of their items, and users and items take turns to
-    aggregate."""
-    local_vectors: bool = False
-    """Learn a vector per node and view, and send those as messages. Without, a node sends its global vector in every
-    view, and all views take one sparse product."""
-    item_criteria: bool = False
-    """Items aggregate the criterion views too, not only the overall one."""
-    dislikes: bool = False
-    """Add a view of the ratings that were not liked overall."""
-    aggregator: Literal["graph", "mlp"] = "graph"
-    """`mlp` feeds a node its own vector in place of its neighbours'."""
-    transform: bool = False
-    """Apply the weight matrix and the ReLUs of equations 6 and 7."""
-    attention: Literal["softmax", "mean"] = "softmax"
-    """How the criterion views are weighted."""
-    gates: bool = True
-    """Scale each criterion view by a learned vector."""
-    user_length: float | None = Field(default=None, gt=0)
-    """Scale every user's final vector to this length; null leaves it."""
-    centre: bool = True
-    """Subtract the mean item vector, so that the sum over a heavy user's items does not drown in what all share."""
-    item_gain: float = Field(default=0.5, gt=0)
-    """Multiplies what an item hears from its users, against its own vector."""
-    normalisation: Literal["symmetric", "mean"] = "symmetric"
-    """Divide a message by the root of both ends' degrees, or take the mean over the neighbours."""
-    popularity_power: float = Field(default=0.25, ge=0, le=1)
-    """Under `symmetric`, the power of the item's degree in a message to a user, in place of the root."""
-
-    @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
-        if self.encoder != "mccr" and self.dislikes:
-            raise ValueError("dislikes needs encoder: mccr")
-        if self.local_vectors and not self.item_criteria:
-            raise ValueError("local_vectors needs item_criteria: true")
-        if self.aggregator == "mlp" and not (self.user_vectors and self.transform):
-            raise ValueError("aggregator: mlp needs user_vectors: true and transform: true")
-        if self.init != "xavier" and self.init <= 0:
-            raise ValueError("init must be above 0, or xavier")
-        return self
+    encoder: str = "mccr"
+    """The model's name: `mccr`, or another of those in [architecture](architecture.md#models)."""
 
 
 class LossSettings(Section):

@@ -11,7 +11,7 @@ class StorageSettings(Section):
     endpoint_url: str | None = None
     """A custom S3 endpoint, such as MinIO's. `AWS_ENDPOINT_URL` does the same."""
     retry_seconds: float = Field(default=120, ge=0)
-    """How long to retry a passing storage error, with back-off."""
+    """How long to retry a transient storage error, with back-off."""
 
     @field_validator("endpoint_url")
     @classmethod

@@ -42,6 +42,11 @@ class ListTally:
     def users(self) -> int:
         return int(self.accuracy[0, 0])
 
+    @property
+    def ndcg(self) -> float:
+        """NDCG@20; 0 with no users."""
+        return float(self.accuracy[0, 3] / max(self.users, 1))
+
     def figures(self, counts: np.ndarray) -> dict[str, float]:
         """Such as `ndcg@20` and `arp@50`. `counts` is each item's number of ratings."""
         figures: dict[str, float] = {}
@@ -52,7 +57,7 @@ class ListTally:
             figures |= {f"{name}@{cutoff}": float(value) for name, value in found.items()}
         return figures
 
-    def leanings(self, counts: np.ndarray, criteria: list[str]) -> dict[str, Any]:
+    def bias_metrics(self, counts: np.ndarray, criteria: list[str]) -> dict[str, Any]:
         """The popularity groups and the criterion amplification of the first 20 places."""
         groups = bias.popularity_groups(counts)
         return {

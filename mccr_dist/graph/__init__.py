@@ -1,1 +1,1 @@
-"""Ids, splits, views and shards, and sampling from them. The only package that imports DGL."""
+"""A shard as a graph, and sampling from it. The only package that imports DGL."""

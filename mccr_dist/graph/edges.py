@@ -5,18 +5,20 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from mccr_dist.graph.shards import GraphStore, Shard
-from mccr_dist.graph.views import degrees, in_view
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.views import degrees, in_view
+from mccr_dist.graph.hops import Bags, Hop
+from mccr_dist.graph.wiring import OTHER, Side, Wiring
 from mccr_dist.jit import cached_jit
-from mccr_dist.model.encoder import OTHER, Side, Wiring
-from mccr_dist.model.sparse import Bags, Hop
 
 
 class ShardEdges:
     """The visible edges of one shard, in the encoder's views. Item degrees are those over all shards."""
 
-    def __init__(self, graph: GraphStore, index: int, wiring: Wiring, with_validation: bool) -> None:
-        self.shard: Shard = graph.shard(index)
+    def __init__(
+        self, graph: GraphStore, index: int, wiring: Wiring, with_validation: bool, shard: Shard | None = None
+    ) -> None:
+        self.shard, self.index = shard or graph.shard(index), index
         self.wiring = wiring
         self.first_user = graph.first_user(index)
         self.shards = graph.info.shards

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from mccr_dist.data.views import in_view
 from mccr_dist.graph.edges import ShardEdges
-from mccr_dist.graph.views import in_view
-from mccr_dist.model.encoder import OTHER, SIDES, Side
+from mccr_dist.graph.wiring import OTHER, SIDES, Side
 
 
 def _import_dgl() -> Any:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from mccr_dist.config.training import TrainSettings
+from mccr_dist.data.views import in_view
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.heterograph import dgl, edge_type, heterograph, members
-from mccr_dist.graph.views import in_view
-from mccr_dist.model.encoder import OTHER, SIDES, Blocks, Side
-from mccr_dist.model.sparse import Hop
+from mccr_dist.graph.hops import Hop
+from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Side
 
 
 class Frontier:

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Stage = Literal["prepare", "train", "evaluate", "recommend", "publish"]
+StageName = Literal["prepare", "train", "evaluate", "recommend", "publish"]
 Outcome = Literal["published", "held_back", "bad_input", "stopped", "failed"]
 
 
 @dataclass(frozen=True)
 class StageStarted:
-    stage: Stage
+    stage: StageName
 
 
 @dataclass(frozen=True)
 class StageFinished:
     """Also sent, with the time that it took then, for a stage that an earlier attempt finished."""
 
-    stage: Stage
+    stage: StageName
     seconds: float
 
 

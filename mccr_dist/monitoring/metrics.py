@@ -85,8 +85,8 @@ class RunMetrics:
     def _set(self, name: str, value: float, *labels: object) -> None:
         self._gauges[name].labels(self._pipeline, *labels).set(value)
 
-    def _activate(self, active: events.Stage | None) -> None:
-        for stage in get_args(events.Stage):
+    def _activate(self, active: events.StageName | None) -> None:
+        for stage in get_args(events.StageName):
             self._set("mccr_stage_active", stage == active, stage)
 
     def _apply(self, event: events.Event) -> None:

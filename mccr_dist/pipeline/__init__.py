@@ -1,1 +1,1 @@
-"""The stages, and the two engines that schedule them. The only package that imports Ray."""
+"""The stages of a run, and the driver that takes a run through them."""

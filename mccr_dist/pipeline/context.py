@@ -4,10 +4,13 @@ import threading
 from dataclasses import dataclass, field
 
 from mccr_dist.config import Job
-from mccr_dist.graph.shards import GraphStore
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.engines.base import Engine
+from mccr_dist.models.base import Dataset, Which
 from mccr_dist.monitoring.events import Emit, Notice
 from mccr_dist.params.service import ParameterService
-from mccr_dist.pipeline.engine import Engine
+from mccr_dist.pipeline.filters import Filters
+from mccr_dist.pipeline.reading import Reading
 from mccr_dist.store.runs import RunFolder
 
 
@@ -21,7 +24,13 @@ class StopRequest:
 
 @dataclass
 class Context:
-    """`service` is the parameter service while it is up."""
+    """A run at work.
+
+    Attributes:
+        service: The parameter service, while it is up.
+        refreshes: The run whose model takes the place of training.
+        kept: The models to store; validation figures need only the selected one.
+    """
 
     job: Job
     run: RunFolder
@@ -30,10 +39,17 @@ class Context:
     emit: Emit
     stop: StopRequest = field(default_factory=StopRequest)
     service: ParameterService | None = None
+    reading: Reading | None = None
+    filters: Filters | None = None
+    refreshes: str | None = None
+    kept: tuple[Which, ...] = ("selected", "final")
 
     @property
     def shards(self) -> range:
         return range(self.graph.info.shards)
+
+    def dataset(self, which: Which) -> Dataset:
+        return Dataset(self.graph, which == "final", self.engine.map, self.engine.task_device())
 
     def warn(self, message: str) -> None:
         self.emit(Notice(message, warning=True))

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from mccr_dist import columns
 from mccr_dist.config import Job
 from mccr_dist.config.serving import UnknownUsers
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
-from mccr_dist.graph.shards import GraphStore
+from mccr_dist.models.registry import model_of
 from mccr_dist.ratings import read_ids
 from mccr_dist.store import Location
 from mccr_dist.store.lists import typed_users, unknown_users_error
@@ -54,7 +55,7 @@ class Filters:
         nobody = pa.array([], pa.string())
         if self.users is None:
             return None, nobody
-        known = pc.is_in(self.users, pa.chunked_array([graph.user_ids(index) for index in range(graph.info.shards)]))
+        known = pc.is_in(self.users, graph.all_user_ids())
         unknown = self.users.filter(pc.invert(known))
         if len(unknown) and policy == "error":
             raise unknown_users_error(unknown, "Correct lists.users, or set lists.unknown_users to fallback or skip.")
@@ -79,12 +80,12 @@ class Filters:
 
 def require_rankable(job: Job, views: list[str]) -> None:
     """Refuse a ranking by criteria that the input or the model does not have."""
-    lists, model = job.lists, job.model
+    lists = job.lists
     if lists.rank_by not in views:
         raise InputError(f"lists.rank_by is {lists.rank_by}, but the input has only {', '.join(views)}.")
-    scores_criteria = len(views) > 1 and model.criteria and model.encoder in ("mccr", "cpa-lgc")
+    scores_criteria = len(views) > 1 and model_of(job.model).scores_criteria
     if (lists.rank_by != columns.OVERALL or lists.fuse_weight) and not scores_criteria:
         raise InputError(
             "lists.rank_by and lists.fuse_weight need criterion scores. Use input with criteria, "
-            "model.criteria: true, and model.encoder: mccr or cpa-lgc."
+            "model.criteria: true, and a model that scores them, such as mccr."
         )

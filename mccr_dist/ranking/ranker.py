@@ -1,18 +1,13 @@
-"""From embeddings to lists: the blend, the criterion scores of equation 5, the filters and the fallback."""
+"""From scorers to lists. This is the one place where the parts of the final score are put together."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mccr_dist.model.encoder import Embeddings
-from mccr_dist.ranking.item_item import ItemItem
-from mccr_dist.ranking.topn import top_n
-from mccr_dist.ranking.vectors import item_vectors, user_vectors
+from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, combine
 
 BLOCK_USERS = 2048
 BLOCK_CELLS = 1 << 25
@@ -28,132 +23,81 @@ class Lists:
 
 
 @dataclass(frozen=True)
-class Audience:
-    """Some users of a shard: their `rows` in its embeddings, and what each liked and rated [users, items]."""
-
-    embeddings: Embeddings
-    rows: np.ndarray
-    liked: scipy.sparse.csr_matrix
-    rated: scipy.sparse.csr_matrix
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, chosen: slice | np.ndarray) -> "Audience":
-        return Audience(self.embeddings, self.rows[chosen], self.liked[chosen], self.rated[chosen])
-
-
-@dataclass(frozen=True)
 class Ranker:
-    """Ranks the `candidates` (rising item indices) by view `view`.
+    """Makes lists.
 
-    `factors` are equation 5's, one per criterion that the model scores, and `likes` is each item's popularity.
+    Attributes:
+        model: The fitted model's scorer.
+        fallback: The scorer for users who like nothing.
+        candidates: The items that may be listed, as rising indices.
+        view: The view to rank by; 0 is the overall one.
+        fuse_weight: The weight of the mean criterion score, beside the overall one.
+        item_item: The item-item model, whose scores are blended into the overall view.
+        item_item_weight: Its spread for each user, as a multiple of the spread of the model's scores.
     """
 
-    items: Embeddings
+    model: Scorer
+    fallback: Scorer
     candidates: np.ndarray
-    likes: np.ndarray
-    factors: np.ndarray
-    slope: float
     view: int = 0
     fuse_weight: float = 0
-    signal: ItemItem | None = None
-    signal_weight: float = 0
+    item_item: Scorer | None = None
+    item_item_weight: float = 0
 
-    def lists(self, audience: Audience, n: int) -> Lists:
+    def lists(self, users: UserBatch, n: int) -> Lists:
         """Block by block, so that users x items is never held."""
         n = min(n, len(self.candidates))
-        scores, items = np.empty((len(audience), n), np.float32), np.empty((len(audience), n), np.int64)
-        fallback = np.diff(audience.liked.indptr) == 0
-        scores[fallback], items[fallback] = self.popular(audience.rated[fallback], n)
+        scores, items = np.empty((len(users), n), np.float32), np.empty((len(users), n), np.int64)
+        fallback = np.diff(users.liked.indptr) == 0
+        others = users[fallback]
+        scores[fallback], items[fallback] = self.fallback.score(others).top(n, others.rated, self.candidates)
         served = np.flatnonzero(~fallback)
-        dense = len(self.candidates) if self.fuse_weight else self.signal.head if self.signal else 1
-        size = max(min(BLOCK_USERS, BLOCK_CELLS // max(dense, 1)), 1)
+        head = max(self.model.head_size, self.item_item.head_size if self.item_item else 1)
+        size = max(min(BLOCK_USERS, BLOCK_CELLS // (users.rated.shape[1] if self.fuse_weight else head)), 1)
         for start in range(0, len(served), size):
             block = served[start : start + size]
-            scores[block], items[block] = self._personal(audience[block], n)
+            scores[block], items[block] = self._personal(users[block], n)
         return Lists(scores, items, fallback)
 
-    def popular(self, rated: scipy.sparse.csr_matrix, n: int) -> tuple[np.ndarray, np.ndarray]:
-        """The most liked candidates that each user has not rated, scored by their likes."""
-        likes = torch.from_numpy(self.likes[self.candidates]).float()[:, None]
-        return self._top(torch.ones(rated.shape[0], 1), likes, n, rated, None)
+    def score(self, users: UserBatch) -> Scores:
+        """The raw scores that the lists are ranked by."""
+        own = self.model.score(users, self.view)
+        if self.item_item is None or not self.item_item_weight or self.view:
+            return own
+        blended = self.item_item.score(users)
+        assert blended.head is not None
+        rms = (torch.einsum("ij,ij->i", blended.head, blended.head) / blended.head.shape[1]).sqrt()
+        spread = self._spread(own, users, blended.head.shape[1]).cpu() * self.item_item_weight
+        blended.head.mul_(torch.where(rms > 1e-12, spread / rms, 0)[:, None])
+        return combine(own, blended)
 
-    def criterion_scores(self, audience: Audience, lists: Lists) -> np.ndarray:
+    def criterion_scores(self, users: UserBatch, lists: Lists) -> np.ndarray:
         """[criteria, users, n] for the listed items."""
-        scores = np.empty((len(self.factors), *lists.items.shape), np.float32)
+        scores = np.empty((len(self.model.criterion_factors), *lists.items.shape), np.float32)
         size = max((1 << 12) // max(lists.items.shape[1], 1), 1)
-        for start in range(0, len(audience) if len(self.factors) else 0, size):
-            block = slice(start, start + size)
-            rows, listed = self._tensor(audience.rows[block]), self._tensor(lists.items[block]).clamp(min=0)
-            vectors = None
-            for view in range(1, len(self.factors) + 1):
-                if vectors is None or self.items.criteria:
-                    vectors = self.items.vectors(view, listed)
-                raw = (audience.embeddings.vectors(view, rows)[:, None] @ vectors.mT)[:, 0]
-                if self.items.bias is not None:
-                    raw += self._offsets[view][listed]
-                scores[view - 1, block] = self._adjusted(raw, view).cpu().numpy()
+        for view in range(1, len(scores) + 1):
+            found = self.model.score(users, view)
+            listed = torch.from_numpy(lists.items).to(found.items.device).clamp(min=0)
+            for block in (slice(start, start + size) for start in range(0, len(users), size)):
+                raw = (found.users[block, None] @ functional.embedding(listed[block], found.items).mT)[:, 0]
+                raw += 0 if found.offset is None else found.offset[listed[block]]
+                scores[view - 1, block] = self.model.link(raw, view).cpu().numpy()
         return scores
 
-    def _personal(self, audience: Audience, n: int) -> tuple[np.ndarray, np.ndarray]:
-        users, catalogue = self._users(audience, self.view), self._catalogues[self.view]
-        boost = self._boost(audience, users)
-        if self.fuse_weight:  # the sum of LeakyReLUs is no dot product, so this block is scored densely
-            fused = users @ catalogue.T
-            if boost is not None:
-                fused[:, : boost.shape[1]] += boost
-            fused = self._adjusted(fused, 0)
-            for view in range(1, len(self.factors) + 1):
-                raw = self._users(audience, view) @ self._catalogues[view].T
-                fused.add_(self._adjusted(raw, view), alpha=self.fuse_weight / len(self.factors))
-            return self._top(users[:, :1] * 0, catalogue[:, :1], n, audience.rated, fused)
-        scores, items = self._top(users, catalogue, n, audience.rated, boost)
-        return self._adjusted(torch.from_numpy(scores), self.view).numpy(), items
+    def _personal(self, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
+        if not self.fuse_weight:
+            scores, items = self.score(users).top(n, users.rated, self.candidates)
+            return self.model.link(torch.from_numpy(scores), self.view).numpy(), items
+        # A sum of links is no dot product, so this block is scored densely.
+        fused, count = self.model.link(self.score(users).dense()), len(self.model.criterion_factors)
+        for view in range(1, count + 1):
+            fused.add_(self.model.link(self.model.score(users, view).dense(), view), alpha=self.fuse_weight / count)
+        return Scores(fused[:, :0], fused.new_zeros(fused.shape[1], 0), head=fused).top(n, users.rated, self.candidates)
 
-    def _boost(self, audience: Audience, users: Tensor) -> Tensor | None:
-        """The signal, scaled to `signal_weight` times the spread of each user's own scores."""
-        if self.signal is None or not self.signal_weight or self.view:
-            return None
-        spread = ((users @ self._covariance) * users).sum(1).clamp(min=1e-12).sqrt().cpu().numpy()
-        boost = self.signal.standard_scores(audience.liked, spread * np.float32(self.signal_weight))
-        return self._tensor(boost[:, self.candidates[self.candidates < self.signal.head]] if self._filtered else boost)
-
-    def _top(
-        self, users: Tensor, catalogue: Tensor, n: int, rated: scipy.sparse.csr_matrix, boost: Tensor | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        exclude = rated[:, self.candidates] if self._filtered else rated
-        scores, places = top_n(users, catalogue, n, exclude, boost=boost)
-        return scores.cpu().numpy(), np.append(self.candidates, -1)[places.cpu().numpy()]
-
-    def _adjusted(self, raw: Tensor, view: int) -> Tensor:
-        scores = functional.leaky_relu(raw, self.slope)
-        return scores * float(self.factors[view - 1]) if view else scores
-
-    def _users(self, audience: Audience, view: int) -> Tensor:
-        return user_vectors(audience.embeddings, self.items, view, self._tensor(audience.rows))
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.items.overall.device)
-
-    @property
-    def _filtered(self) -> bool:
-        return len(self.candidates) < len(self.likes)
-
-    @cached_property
-    def _catalogues(self) -> dict[int, Tensor]:
-        views = range(len(self.factors) + 1) if self.fuse_weight else [self.view]
-        chosen = self._tensor(self.candidates) if self._filtered else slice(None)
-        return {view: item_vectors(self.items, view)[chosen] for view in views}
-
-    @cached_property
-    def _offsets(self) -> list[Tensor]:
-        return [bias for view in range(len(self.factors) + 1) if (bias := self.items.offsets(view)) is not None]
-
-    @cached_property
-    def _covariance(self) -> Tensor:
-        """Of the items that the signal covers, filtered or not, so that a filter leaves the others' order alone."""
-        assert self.signal is not None
-        vectors = item_vectors(self.items)[: self.signal.head]
-        vectors = vectors - vectors.mean(0)
-        return vectors.T @ vectors / len(vectors)
+    def _spread(self, scores: Scores, users: UserBatch, head: int) -> Tensor:
+        """Each user's standard deviation over the first items, filtered or not, so that a filter reorders nothing."""
+        vectors, items = scores.factors()
+        if (key := (self.model, "covariance")) not in users.memo:
+            centred = items[:head] - items[:head].mean(0)
+            users.memo[key] = centred.T @ centred / head
+        return ((vectors @ users.memo[key]) * vectors).sum(1).clamp(min=1e-12).sqrt()

@@ -12,7 +12,7 @@ from mccr_dist.errors import InputError
 # `reason` is a cause, and then perhaps ": " and the offending value.
 REJECTS = pa.schema([("source", pa.string()), ("position", pa.int64()), ("reason", pa.string())])
 
-_CURES = {
+_FIXES = {
     "outside": "set input.scales, or list a code for no rating in input.not_rated",
     "not a number": "list words for no rating in input.not_rated, or correct input.columns and input.criteria",
     "fraction": "give each column one scale",
@@ -46,13 +46,11 @@ def check_rejects(rows: int, rejected: int, reasons: Mapping[str, int], settings
         examples.setdefault(cause, f", such as {value}" if value else "")
     commonest = causes.most_common(3)
     listed = "; ".join(f"{cause} ({count:,} of them{examples[cause]})" for cause, count in commonest)
-    cure = next(
-        (cure for cause, _ in commonest[:1] for key, cure in _CURES.items() if key in cause), "check input.format"
-    )
+    fix = next((fix for cause, _ in commonest[:1] for key, fix in _FIXES.items() if key in cause), "check input.format")
     way_out = "" if rejected >= rows else " To go on without these rows, raise input.max_rejected_share."
     raise InputError(
         f"{rejected:,} of {rows:,} rows ({rejected / max(rows, 1):.1%}) were rejected, and the limit is "
-        f"{settings.max_rejected_share * 100:g}%: {listed}. Correct the rows, or {cure}.{way_out}"
+        f"{settings.max_rejected_share * 100:g}%: {listed}. Correct the rows, or {fix}.{way_out}"
     )
 
 

@@ -1,4 +1,4 @@
-"""Made-up ratings with long-tailed degrees and tastes that a recommender can learn.
+"""Synthetic ratings with long-tailed degrees and tastes that a recommender can learn.
 
 Users and items each belong to one of some taste groups, set on a ring. A user mostly rates items of their own group
 and its neighbours, and rates them higher. Each group of users cares about other criteria.

@@ -1,8 +1,9 @@
 """The three kinds of stored file: versioned JSON, safetensors and Parquet. Nothing is a pickle."""
 
 import hashlib
+import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.store.location import Location
 
 FORMAT = 1
+T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 
 
@@ -34,6 +36,11 @@ def checked_manifest(content: Any, location: Location) -> dict[str, Any]:
     if (version := content.pop("format")) > FORMAT:
         raise InputError(f"{location} has format {version}, and this release reads up to {FORMAT}. Upgrade mccr-dist.")
     return content
+
+
+def from_stored(kind: type[T], content: Mapping[str, Any]) -> T:
+    """A dataclass from stored keys, less those that it does not have, which a later release may have added."""
+    return kind(**{name: value for name, value in content.items() if name in inspect.signature(kind).parameters})
 
 
 def write_arrays(location: Location, arrays: Mapping[str, np.ndarray]) -> str:

@@ -40,7 +40,7 @@ def typed_users(users: pa.Array, kind: pa.DataType) -> pa.Array:
     return typed
 
 
-def for_strangers(fallback: pa.Table, users: pa.Array) -> pa.Table:
+def for_unknown_users(fallback: pa.Table, users: pa.Array) -> pa.Table:
     """The fallback list once for each user, given as strings."""
     typed = typed_users(users, fallback.schema.field(columns.USER).type)
     rows = np.arange(len(users) * len(fallback))
@@ -48,6 +48,6 @@ def for_strangers(fallback: pa.Table, users: pa.Array) -> pa.Table:
     return repeated.set_column(0, columns.USER, typed.take(rows // max(len(fallback), 1)))
 
 
-def unknown_users_error(users: pa.Array, cure: str) -> InputError:
+def unknown_users_error(users: pa.Array, fix: str) -> InputError:
     some = ", ".join(repr(user) for user in users[:3].to_pylist())
-    return InputError(f"{len(users):,} of the users asked for have no ratings, such as {some}. {cure}")
+    return InputError(f"{len(users):,} of the users asked for have no ratings, such as {some}. {fix}")

@@ -116,14 +116,14 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) 
     return replaced
 
 
-def remove_old_runs(output: Location, keep: int) -> list[str]:
+def remove_old_runs(output: Location, keep: int, files: str) -> list[str]:
     """Keep the newest runs, the published one, the one before it and those in progress. Returns the ids removed."""
     removed = []
     for run in all_runs(output)[:-keep]:
         pointer = read_pointer(output)
         needed = [pointer["run"], *pointer["history"][:1]] if pointer else []
         if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running" and _withdraw(run):
-            run.remove()
+            run.remove(files)
             removed.append(run.id)
     return removed
 

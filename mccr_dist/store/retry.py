@@ -14,9 +14,9 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # Matched by name, so that a job on local files never imports the AWS client.
-_PASSING_TYPES = {"ConnectionError", "HTTPClientError", "ClientPayloadError", "IncompleteReadError", "TimeoutError"}
-# A repeated write is sent whole, which mends a body that was cut off and a multipart upload that was lost.
-_PASSING_CODES = {
+_TRANSIENT_TYPES = {"ConnectionError", "HTTPClientError", "ClientPayloadError", "IncompleteReadError", "TimeoutError"}
+# A repeated write is sent whole, which fixes a body that was cut off and a multipart upload that was lost.
+_TRANSIENT_CODES = {
     "SlowDown",
     "RequestTimeout",
     "ConditionalRequestConflict",
@@ -25,7 +25,7 @@ _PASSING_CODES = {
     "NoSuchUpload",
 }
 # MinIO answers 499, "client disconnected", to the requests that it is serving when it shuts down.
-_PASSING_STATUSES = {408, 429, 499, *range(500, 600)} - {501}
+_TRANSIENT_STATUSES = {408, 429, 499, *range(500, 600)} - {501}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound"}
 
 
@@ -61,10 +61,10 @@ def _is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or s3_answer(error)[1] == 507
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     code, status = s3_answer(error)
-    passing = status in _PASSING_STATUSES or code in _PASSING_CODES or bool(_type_names(error) & _PASSING_TYPES)
-    return passing and not _is_full(error)
+    known = status in _TRANSIENT_STATUSES or code in _TRANSIENT_CODES or bool(_type_names(error) & _TRANSIENT_TYPES)
+    return known and not _is_full(error)
 
 
 def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
@@ -72,7 +72,7 @@ def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
     said = re.sub(r"://\S*@", "://", str(error))  # AWS_ENDPOINT_URL may hold a password
     if _is_full(error):
         return StorageError(f"No space is left for {uri}. Free some, then run the same command with the same --run-id.")
-    if _is_passing(error):
+    if _is_transient(error):
         return StorageError(
             f"{uri} stayed unreachable for {seconds:g} s ({said}). Check the endpoint, or raise storage.retry_seconds."
         )
@@ -99,13 +99,13 @@ def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
 
 
 def with_retries(action: Callable[[], T], uri: str, seconds: float) -> T:
-    """Run a storage action, retrying passing errors for `seconds` and explaining the well-known lasting ones."""
+    """Run a storage action, retrying transient errors for `seconds` and explaining the well-known lasting ones."""
 
     def warn(state: RetryCallState) -> None:
         log.warning("storage did not answer for %s; trying again (attempt %d)", uri, state.attempt_number)
 
     retrying = Retrying(
-        retry=retry_if_exception(_is_passing),
+        retry=retry_if_exception(_is_transient),
         wait=wait_exponential(multiplier=0.5, max=10) + wait_random(0, 0.5),
         stop=stop_after_delay(seconds),
         before_sleep=warn,

@@ -10,16 +10,8 @@ from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.store.formats import read_manifest
 from mccr_dist.store.location import Location
 
-# Everything that a run writes. Removal touches nothing else.
-_OWN_FILES = re.compile(
-    r"""(run|status|metrics|evaluation)\.json | job\.yaml | report\.html | fallback\.parquet | candidates\.safetensors
-    | (topn|rejected)/part-[\d-]+\.parquet | topn/_manifest\.json | scratch/[a-z]+-[\d-]+\.parquet
-    | graph/(manifest\.json | items\.parquet | degrees\.safetensors | edges-\d+\.safetensors | users-\d+\.parquet)
-    | model/(manifest\.json | (item-item-)?(selected|final)\.safetensors)
-    | checkpoints/v\d{8}/(manifest\.json | part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors))
-    | (.*/)?\..*\.[0-9a-f]{8}\.partial | \.status\.json\.lock""",
-    re.VERBOSE,
-)
+# What a run writes outside any stage, and writes that were cut off.
+_OWN_FILES = r"(run|status)\.json | job\.yaml | \.status\.json\.lock | (.*/)?\..*\.[0-9a-f]{8}\.partial"
 
 
 def now() -> str:
@@ -53,10 +45,11 @@ class RunFolder:
     def metrics(self) -> dict[str, Any] | None:
         return read_manifest(self / "metrics.json")
 
-    def remove(self, below: str = "") -> None:
-        """Delete the files that the run wrote. The manifests go first and the record last, so that a removal that is
-        cut short leaves nothing that looks whole, and is taken up again."""
-        own = [name for name in self.root.files() if name.startswith(below) and _OWN_FILES.fullmatch(name)]
+    def remove(self, files: str, below: str = "") -> None:
+        """Delete the run's files; `files` is the pattern of its stages'. The manifests go first and the record last,
+        so that a removal that is cut short leaves nothing that looks whole, and is taken up again."""
+        pattern = re.compile(f"{files} | {_OWN_FILES}", re.VERBOSE)
+        own = [name for name in self.root.files() if name.startswith(below) and pattern.fullmatch(name)]
         for name in sorted(own, key=lambda name: (name == "run.json", not name.endswith("manifest.json"))):
             (self / name).remove()
         (self / below).remove_empty_folders()

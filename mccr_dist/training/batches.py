@@ -6,14 +6,14 @@ import numpy as np
 import torch
 
 from mccr_dist.config import Job
+from mccr_dist.data.views import in_view
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Frontier, Sampler
-from mccr_dist.graph.views import in_view
-from mccr_dist.model.adjustment import backdoor_factors
-from mccr_dist.model.encoder import SIDES, Side
-from mccr_dist.model.losses import Comparisons, MicroBatch
-from mccr_dist.model.softmax import SharedNegatives
-from mccr_dist.model.sparse import Pairs
+from mccr_dist.graph.wiring import SIDES, Side
+from mccr_dist.models.encoder import Encoder
+from mccr_dist.models.losses import Comparisons, MicroBatch
+from mccr_dist.models.ops.softmax import SharedNegatives
+from mccr_dist.models.ops.sparse import Pairs
 from mccr_dist.training.negatives import Rows, bpr_rows, cpr_rows, grouped_negatives
 
 LEAST_PROPENSITY = 0.1
@@ -22,12 +22,12 @@ LEAST_PROPENSITY = 0.1
 class BatchMaker:
     """Makes one shard's micro-batches."""
 
-    def __init__(self, edges: ShardEdges, job: Job, criteria: int, micro_batches: int) -> None:
+    def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder, micro_batches: int) -> None:
         self.edges = edges
         self._job, self._loss = job, job.loss
         self._sampler = Sampler(edges, job.train)
-        self._views = 1 + (criteria if job.loss.criteria_weight else 0)
-        self._factors = backdoor_factors(edges.shard.distribution, job.model)
+        self._views = 1 + (encoder.scored_criteria if job.loss.criteria_weight else 0)
+        self._factors = encoder.criterion_factors(edges.shard.distribution)
         self._size = job.train.batch_size and max(job.train.batch_size // micro_batches, 1)
         counts = edges.degrees["item"][:, -1]
         self._pool = np.flatnonzero(counts).astype(np.int32)

@@ -4,11 +4,11 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mccr_dist.config import Job
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.graph.edges import ShardEdges
-from mccr_dist.graph.shards import GraphStore
-from mccr_dist.model.device import to_device
-from mccr_dist.model.encoder import Encoder
-from mccr_dist.model.losses import MicroBatch
+from mccr_dist.models.encoder import Encoder
+from mccr_dist.models.losses import MicroBatch
+from mccr_dist.models.ops.device import to_device
 from mccr_dist.training.batches import BatchMaker
 from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
@@ -62,7 +62,7 @@ class Feed:
         if index in self._makers:
             return self._makers[index]
         edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
-        maker = BatchMaker(edges, self._job, self._encoder.scored_criteria, self.per_step)
+        maker = BatchMaker(edges, self._job, self._encoder, self.per_step)
         if self._room > 0:
             self._makers[index] = maker
             self._room -= len(edges)

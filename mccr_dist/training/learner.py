@@ -11,8 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mccr_dist.config import Job
 from mccr_dist.config.model import LossSettings
-from mccr_dist.model.encoder import Encoder
-from mccr_dist.model.losses import MicroBatch, loss_terms
+from mccr_dist.models.encoder import Encoder
+from mccr_dist.models.losses import MicroBatch, loss_terms
 from mccr_dist.store.formats import Arrays
 from mccr_dist.training.ranks import Ranks
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from mccr_dist.errors import Stopped, TrainingError
-from mccr_dist.model.device import denormals_flushed, torch_threads
+from mccr_dist.models.ops.device import denormals_flushed, torch_threads
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
+from mccr_dist.store.formats import from_stored
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
@@ -82,7 +83,7 @@ class Trainer:
 
     def _confer(self, terms: torch.Tensor) -> bool:
         """Add up the ranks' losses, and say whether any was asked to stop."""
-        *losses, stop = self._ranks.total(torch.cat([terms, terms.new_tensor([self._stop_requested()])])).tolist()
+        *losses, stop = self._ranks.all_reduce(torch.cat([terms, terms.new_tensor([self._stop_requested()])])).tolist()
         self._require_finite(sum(losses), "loss")
         self._losses = {name: loss for name, loss in zip(TERMS, losses, strict=True) if loss or name == TERMS[0]}
         return stop > 0
@@ -96,7 +97,9 @@ class Trainer:
 
     def _validate(self, feed: Feed) -> None:
         progress = self.progress
-        figures = validate(self.learner.average, feed.own_shards(), self._settings.validation_users, self._ranks)
+        figures = validate(
+            self.learner.average, self._task.graph, feed.own_shards(), self._settings.validation_users, self._ranks
+        )
         point: dict[str, Any] = {"step": progress.step, "seconds": self._tick(), "losses": self._losses}
         if figures is not None:
             self._require_finite(sum(figures), "model's score")
@@ -116,7 +119,7 @@ class Trainer:
 
     def _save(self) -> None:
         before = self._tick()
-        checksums = self._ranks.each(self.learner.checksum())
+        checksums = self._ranks.all_gather(self.learner.checksum())
         if len(set(checksums)) > 1:
             raise TrainingError(
                 f"The workers' weights differ at step {self.progress.step} (checksums {checksums}). "
@@ -130,11 +133,11 @@ class Trainer:
         """Every rank takes the version that rank 0 finds."""
         service = self._task.service
         found = service.newest(self._emit) if self._ranks.rank == 0 else None
-        version = self._ranks.each(found.number if found else 0)[0]
+        version = self._ranks.all_gather(found.number if found else 0)[0]
         if version:
             found = found or service.pull(version)
             self.learner.restore(found.arrays)
-            self.progress = Progress(**found.notes["progress"])
+            self.progress = from_stored(Progress, found.notes["progress"])
             self._announce(Notice(f"resuming from the checkpoint of step {version}, from {found.source}"))
         self._clock = time.perf_counter()
 

@@ -5,9 +5,9 @@ import math
 import sys
 
 from mccr_dist.config import Job
+from mccr_dist.data.shards import GraphInfo
 from mccr_dist.errors import InputError
-from mccr_dist.graph.shards import GraphInfo
-from mccr_dist.model.encoder import Encoder
+from mccr_dist.models.encoder import Encoder
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 
 GIB = 1 << 30
@@ -16,7 +16,7 @@ BYTES_PER_EDGE = 90
 
 
 def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
-    """Bytes per worker, by the cure that lowers each part most. `encoder` may be blank."""
+    """Bytes per worker, by the fix that lowers each part most. `encoder` may be blank."""
     weights = 4 * sum(parameter.numel() for parameter in encoder.parameters())
     busy = min(job.workers, micro_batches(job, graph.shards))
     edges, users = max(graph.shard_ratings), max(graph.shard_users)
@@ -33,7 +33,7 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
         # Weights, gradient, two moments, average and best; then this rank's slice of the kept versions.
         "lower model.dim": PROCESS + weights * (7 + 5 * (job.checkpoints.keep + 3) / job.workers),
         "raise --workers": resident * BYTES_PER_EDGE,
-        "raise graph.shards": 4 * 5 * vectors * job.model.dim + edges * len(layers) * 100,
+        "raise graph.shards": 4 * 5 * vectors * encoder.settings.dim + edges * len(layers) * 100,
         "lower loss.negatives or loss.criteria_targets": 4 * 4 * (logits + squares),
     }
 
@@ -43,14 +43,14 @@ def require_memory(job: Job, graph: GraphInfo, encoder: Encoder, available: floa
     available = job.train.memory_gb * GIB if job.train.memory_gb else available
     parts = estimate(job, graph, encoder)
     matrix = 4 * min(job.item_item.max_items, graph.items) ** 2 if job.item_item.enabled else 0
-    for needed, cure in (
+    for needed, fix in (
         (sum(parts.values()), max(parts, key=parts.__getitem__)),
         (matrix, "lower item_item.max_items"),
     ):
         if needed > available:
             raise InputError(
                 f"Training needs about {needed / GIB:.1f} GiB per worker, and {available / GIB:.1f} GiB is there. "
-                f"To make it fit, {cure}; or set train.memory_gb to what a worker really has."
+                f"To make it fit, {fix}; or set train.memory_gb to what a worker really has."
             )
     return sum(parts.values())
 

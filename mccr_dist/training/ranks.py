@@ -16,15 +16,15 @@ class Ranks:
     def of_process_group(cls, device: torch.device) -> "Ranks":
         return cls(device, distributed.get_rank(), distributed.get_world_size())
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """The sum over all ranks. Every rank must call this, in the same order."""
         values = values.to(self.device)
         if self.size > 1:
             distributed.all_reduce(values)
         return values
 
-    def each(self, value: int) -> list[int]:
+    def all_gather(self, value: int) -> list[int]:
         """Every rank's value."""
         values = torch.zeros(self.size, dtype=torch.int64)
         values[self.rank] = value
-        return self.total(values).tolist()
+        return self.all_reduce(values).tolist()

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mccr_dist.config import Job
-from mccr_dist.graph.shards import GraphInfo, GraphStore
-from mccr_dist.model.encoder import Encoder
+from mccr_dist.data.shards import GraphInfo, GraphStore
+from mccr_dist.models.encoder import Encoder
 from mccr_dist.params.service import ParameterService
 from mccr_dist.training.progress import Progress
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from mccr_dist.cli import main
-from tests.helpers import SMALL, made_up
+from tests.helpers import SMALL, synthetic
 
 
 class Outcome(NamedTuple):
@@ -21,7 +21,7 @@ def mccr(tmp_path, monkeypatch, capsys):
     An exception that would be a traceback fails the test.
     """
     monkeypatch.chdir(tmp_path)
-    made_up().to_parquet("ratings.parquet", index=False)
+    synthetic().to_parquet("ratings.parquet", index=False)
     (tmp_path / "job.yaml").write_text(yaml.safe_dump(SMALL | {"input": "ratings.parquet", "output": "out"}))
 
     def command(line):

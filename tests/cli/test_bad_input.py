@@ -1,4 +1,4 @@
-"""What cannot work is refused with its cause and cure; what is merely awkward gets its lists."""
+"""What cannot work is refused with its cause and fix; what is merely awkward gets its lists."""
 
 from pathlib import Path
 
@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.helpers import assert_valid_lists, made_up
+from tests.helpers import assert_valid_lists, synthetic
 
 PRESETS = ["tuned", "paper", "debiased"]
 
 
 @pytest.mark.parametrize(
-    ("line", "cause", "cure"),
+    ("line", "cause", "fix"),
     [
         ("run job.yaml --input absent.csv", "absent.csv", "Give a file"),
         ("run job.yaml --input no-item.csv", "item", "input.columns.item"),
@@ -35,18 +35,18 @@ PRESETS = ["tuned", "paper", "debiased"]
         ("synth made.txt", "made.txt", ".parquet"),
     ],
 )
-def test_refused_before_anything_is_written(mccr, line, cause, cure):
+def test_refused_before_anything_is_written(mccr, line, cause, fix):
     Path("no-item.csv").write_text("user_id,overall\na,5\nb,4\n")
     Path("header.csv").write_text("user_id,item_id,overall\n")
     pd.read_parquet("ratings.parquet")[:0].to_parquet("empty.parquet")
     code, out, err = mccr(line)
     assert (code, out) == (2, "")
-    assert cause in err and cure in err
+    assert cause in err and fix in err
     assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
-    ("options", "cure"),
+    ("options", "fix"),
     [
         ("--set graph.thresholds.overall=6", "graph.thresholds.overall"),
         ("--set split.min_user_ratings=1000", "split.min_user_ratings"),
@@ -54,9 +54,9 @@ def test_refused_before_anything_is_written(mccr, line, cause, cure):
         ("--output ratings.parquet", "folder"),
     ],
 )
-def test_refused_once_the_data_shows_it(mccr, options, cure):
+def test_refused_once_the_data_shows_it(mccr, options, fix):
     code, _, err = mccr(f"run job.yaml {options}")
-    assert code == 2 and cure in err.splitlines()[-1]
+    assert code == 2 and fix in err.splitlines()[-1]
     assert not Path("out/latest.json").exists()
 
 
@@ -74,21 +74,21 @@ def table(*rows):
 
 
 def with_a_user_who_rated_everything():
-    frame = made_up()
+    frame = synthetic()
     return pd.concat([frame, frame.drop_duplicates("item_id").assign(user_id="everything", overall=5.0)])
 
 
 AWKWARD = {
     "a user who rated everything": with_a_user_who_rated_everything,
-    "everyone rated everything": lambda: made_up(5, 4, 20),
-    "one user": lambda: made_up(1, 12, 12),
-    "one item": lambda: made_up(12, 1, 12),
+    "everyone rated everything": lambda: synthetic(5, 4, 20),
+    "one user": lambda: synthetic(1, 12, 12),
+    "one item": lambda: synthetic(12, 1, 12),
     "one rating": lambda: table(("a", "x", 5, 4)),
     "no two ratings share a node": lambda: table(*((f"u{n}", f"i{n}", 1 + n % 5, 5 - n % 5) for n in range(20))),
-    "no criteria": lambda: made_up(criteria=0),
-    "one criterion": lambda: made_up(criteria=1),
-    "a criterion that nobody rated": lambda: made_up().assign(taste=np.nan),
-    "no values at all": lambda: made_up()[["user_id", "item_id"]],
+    "no criteria": lambda: synthetic(criteria=0),
+    "one criterion": lambda: synthetic(criteria=1),
+    "a criterion that nobody rated": lambda: synthetic().assign(taste=np.nan),
+    "no values at all": lambda: synthetic()[["user_id", "item_id"]],
 }
 
 
@@ -109,7 +109,7 @@ def test_a_split_that_leaves_nothing_to_train_on_is_refused(mccr):
 
 
 def test_more_shards_than_users_and_no_validation_rows(mccr):
-    frame = made_up(5, 12, 25)
+    frame = synthetic(5, 12, 25)
     frame.to_parquet("ratings.parquet")
     code, _, err = mccr("run job.yaml --run-id a --set graph.shards=16 --set split.share=0")
     assert code == 0 and "no accuracy figures" in err
@@ -127,7 +127,7 @@ def test_more_shards_than_users_and_no_validation_rows(mccr):
     ids=["int64", "uint8", "leading zeros", "odd characters"],
 )
 def test_ids_come_out_as_they_went_in(mccr, ids):
-    frame = made_up()
+    frame = synthetic()
     frame = frame.assign(**{column: ids(frame.groupby(column).ngroup()) for column in ("user_id", "item_id")})
     frame.to_parquet("ratings.parquet")
     assert mccr("run job.yaml --run-id a").code == 0

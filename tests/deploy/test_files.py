@@ -7,8 +7,8 @@ import subprocess
 import pytest
 import yaml
 
+from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.monitoring.metrics import GAUGES
-from mccr_dist.pipeline import ray_env
 from tests.services.servers import ROOT
 
 METRICS = {*GAUGES, "mccr_restarts_total"}
@@ -72,7 +72,7 @@ def start_node(tmp_path):
 
 
 def test_a_plain_node_needs_the_token_and_does_not_reach_out(start_node, tmp_path):
-    command, *variables = start_node("worker", "127.0.0.1:6379", RAY_AUTH_TOKEN="made-up").stdout.splitlines()
+    command, *variables = start_node("worker", "127.0.0.1:6379", RAY_AUTH_TOKEN="synthetic").stdout.splitlines()
     assert command.startswith("start --address 127.0.0.1:6379 --block")
     assert {"RAY_AUTH_MODE=token", *(f"{name}={value}" for name, value in ray_env.ANY_CLUSTER.items())} <= {*variables}
     assert (tmp_path / "ray_bootstrap_config.yaml").exists()

@@ -1,7 +1,7 @@
 import pytest
 
 from mccr_dist.config import load_job
-from mccr_dist.pipeline.nightly import Night, exit_code
+from mccr_dist.deploy.nightly import Night, exit_code
 
 UID = "0a1b2c3d-0000-4000-8000-000000000000"
 

@@ -17,7 +17,7 @@ GREETING = (200, {"ray_version": "2.61.0"})
 
 @pytest.fixture
 def jobs_api(monkeypatch):
-    from mccr_dist.pipeline import submit as module
+    from mccr_dist.deploy import submit as module
 
     monkeypatch.setattr("ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled", lambda _: {})
     monkeypatch.setattr(module, "_POLL_SECONDS", 0.01)

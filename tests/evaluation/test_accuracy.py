@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 from scipy.sparse import csr_matrix
 
+from mccr_dist.data.splits import TRAINING
 from mccr_dist.evaluation.accuracy import accuracy_sums
 from mccr_dist.evaluation.tally import ListTally
-from mccr_dist.graph.splits import TRAINING
-from tests.helpers import graph_of, made_up, placed, published, reference_scores
+from tests.helpers import graph_of, placed, published, reference_scores, synthetic
 
 TRUTH = csr_matrix(np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 1], [0, 1, 0, 0, 0]]))
 LISTS = np.array([[0, 1, 2, 3], [0, -1, -1, -1], [4, 1, -1, -1]])
@@ -32,11 +32,11 @@ def test_tallies_add_up_over_shards():
         ListTally.of(LISTS[rows], TRUTH[rows], classes, TRUTH[rows]) for rows in (slice(3), slice(1), slice(1, 3))
     )
     assert (first + rest).figures(counts) == pytest.approx(whole.figures(counts))
-    assert (first + rest).leanings(counts, ["a", "b"]) == whole.leanings(counts, ["a", "b"])
+    assert (first + rest).bias_metrics(counts, ["a", "b"]) == whole.bias_metrics(counts, ["a", "b"])
 
 
 def test_a_runs_figures_agree_with_the_independent_scorer(tmp_path, shared, monkeypatch):
-    frame, tallied, tally = made_up(90, 120, 2500), [], ListTally.of
+    frame, tallied, tally = synthetic(90, 120, 2500), [], ListTally.of
     monkeypatch.setattr(ListTally, "of", lambda *args: tallied.append(args) or tally(*args))
     result = published(tmp_path, frame, {"graph.shards": 1, "item_item.enabled": False, "split.kind": "random"})
     rows = placed(frame, graph_of(result))

@@ -25,7 +25,7 @@ def test_popularity_groups_hold_equally_many_ratings():
     counts = np.array([3, 6, 1, 3, 2, 2, 2, 2, 2, 1, 0])
     assert bias.popularity_groups(counts).tolist() == [1, 0, 3, 1, 2, 2, 2, 3, 3, 3, 3]
     tally = ListTally.of(np.array([[1, 0], [1, 9]]), csr_matrix((2, 11)), np.zeros((11, 0)))
-    assert tally.leanings(counts, []) == {
+    assert tally.bias_metrics(counts, []) == {
         "popularity_groups": {"items": [1, 2, 3, 5], "data": [0.25] * 4, "lists": [0.5, 0.25, 0, 0.25]},
         "criterion_amplification": None,
     }

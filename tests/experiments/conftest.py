@@ -11,7 +11,7 @@ def job(tmp_path, monkeypatch):
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     short = {"train.max_steps": 2, "item_item": {"enabled": True, "weight": 0.25}}
-    return helpers.settings_for(tmp_path, helpers.made_up(80, 90, 1200), short)
+    return helpers.settings_for(tmp_path, helpers.synthetic(80, 90, 1200), short)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def test_recall_is_a_mean_over_the_users_with_something_to_find():
 
 @pytest.mark.parametrize("real", [False, True])
 def test_the_benchmark_prints_both_arms_and_their_difference(tmp_path, capsys, real):
-    frame = helpers.made_up(60, 60, 900)
+    frame = helpers.synthetic(60, 60, 900)
     frame[frame.index % 5 > 0].to_parquet(tmp_path / "train.parquet", index=False)
     frame[frame.index % 5 == 0].to_parquet(tmp_path / "test.parquet", index=False)
     adjustment.main([str(tmp_path)] * real + ["--seeds", "1", "--set", "train.max_steps=1", "--set", "model.dim=4"])

@@ -9,9 +9,11 @@ from mccr_dist import InputError
 from mccr_dist.config import build_job
 from mccr_dist.config.loading import merge
 from mccr_dist.config.presets import PRESETS
-from mccr_dist.config.variants import NAMED, variant_settings
-from mccr_dist.graph.splits import TRAINING, VALIDATION
-from mccr_dist.pipeline import baselines, trials
+from mccr_dist.data.splits import TRAINING, VALIDATION
+from mccr_dist.experiments import trials
+from mccr_dist.experiments.variants import NAMED, variant_settings
+from mccr_dist.models.ease import L2_GRID
+from mccr_dist.models.registry import MODELS
 from tests import helpers
 
 
@@ -36,7 +38,7 @@ def test_each_seed_equals_a_whole_run_on_the_one_split(job):
 
 def test_the_split_seed_defaults_to_the_seed(tmp_path):
     def roles(name, settings):
-        return helpers.stored_edges(helpers.prepared(tmp_path / name, helpers.made_up(), settings)).role.tolist()
+        return helpers.stored_edges(helpers.prepared(tmp_path / name, helpers.synthetic(), settings)).role.tolist()
 
     assert roles("a", {"seed": 3}) == roles("b", {"seed": 4, "split.seed": 3}) != roles("c", {"seed": 4})
 
@@ -62,15 +64,13 @@ def test_ease_equals_the_formula_and_no_neighbouring_penalty_is_better(job):
         ideal = np.cumsum(gains)[np.minimum(truth.sum(1), 20).astype(int) - 1]
         return np.mean((np.take_along_axis(truth, top, 1) @ gains / ideal)[users])
 
-    place = baselines.EASE_L2.index(rows["ease"].settings["l2"])
-    assert rows["ease"].mean["ndcg@20"] == pytest.approx(ndcg(baselines.EASE_L2[place]), abs=1e-4)
-    assert all(
-        ndcg(l2) <= rows["ease"].mean["ndcg@20"] + 1e-4 for l2 in baselines.EASE_L2[max(place - 1, 0) : place + 2]
-    )
+    place = L2_GRID.index(rows["ease"].settings["l2"])
+    assert rows["ease"].mean["ndcg@20"] == pytest.approx(ndcg(L2_GRID[place]), abs=1e-4)
+    assert all(ndcg(l2) <= rows["ease"].mean["ndcg@20"] + 1e-4 for l2 in L2_GRID[max(place - 1, 0) : place + 2])
 
 
 def test_every_named_variant_trains_on_the_jobs_split(job):
-    _, rows = compare(job, *NAMED, split={"kind": "random"})
+    _, rows = compare(job, *NAMED, *MODELS, split={"kind": "random"})
     assert {name: row.errors for name, row in rows.items() if len(row.runs) != 1} == {}
     assert {build_job(rows[name].settings).split.kind for name in NAMED} == {"random"}
     assert build_job(rows["paper"].settings).model.transform
@@ -79,7 +79,7 @@ def test_every_named_variant_trains_on_the_jobs_split(job):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_named_variant_fits_every_preset(preset):
-    for name in NAMED:
+    for name in [*NAMED, *MODELS]:
         assert build_job({"preset": preset}, variant_settings(name)).preset == (name if name in PRESETS else preset)
 
 

@@ -8,7 +8,8 @@ import pytest
 from mccr_dist.config import build_job, load_job
 from mccr_dist.config.loading import flatten
 from mccr_dist.config.reference import settings_page
-from mccr_dist.config.variants import NAMED, variant_settings
+from mccr_dist.experiments.variants import NAMED, variant_settings
+from mccr_dist.models.registry import MODELS
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = {"demo", "beeradvocate", "rb-extended", "paper", "debiased", "nightly"}
@@ -22,8 +23,8 @@ def test_a_job_file_loads(name):
 
 
 def test_the_settings_page_is_current():
-    cure = "run: python -m mccr_dist.config.reference > docs/settings.md"
-    assert (ROOT / "docs/settings.md").read_text() == settings_page(), cure
+    fix = "run: python -m mccr_dist.config.reference > docs/settings.md"
+    assert (ROOT / "docs/settings.md").read_text() == settings_page(), fix
 
 
 def test_the_settings_page_explains_every_key():
@@ -33,6 +34,6 @@ def test_the_settings_page_explains_every_key():
 
 def test_the_experiments_page_names_every_variant_and_uses_only_valid_ones():
     page = (ROOT / "docs/experiments.md").read_text()
-    assert [name for name in NAMED if f"`{name}`" not in page] == []
+    assert [name for name in [*NAMED, *MODELS] if f"`{name}`" not in page] == []
     used = re.findall(r"--variant '?([^\s']+)", page)
     assert len([build_job(variant_settings(variant)) for variant in used]) > 5

@@ -9,10 +9,10 @@ from mccr_dist import InputError, MccrError
 from mccr_dist.config import build_job, load_job
 from mccr_dist.config.loading import flatten
 from mccr_dist.config.presets import PRESETS
-from mccr_dist.config.search import Range, search_space
 from mccr_dist.errors import Stopped
+from mccr_dist.experiments.search import Range, search_space
 from mccr_dist.monitoring.events import StageStarted
-from mccr_dist.pipeline import train
+from mccr_dist.pipeline.stages import train
 
 
 def tune(job, trials, progress=False, **options):

@@ -9,7 +9,7 @@ import torch
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.heterograph import edge_type, heterograph
 from mccr_dist.graph.sampling import Sampler
-from mccr_dist.model.encoder import OTHER, SIDES, Route, Wiring
+from mccr_dist.graph.wiring import OTHER, SIDES, Route, Wiring
 from tests import plain
 from tests.helpers import VIEWS, small_job
 from tests.parts import assert_close, seeds_of

@@ -86,10 +86,12 @@ def test_a_gateway_that_hangs_does_not_hold_the_job(caplog):
 
 def test_a_push_is_retried_with_the_password_from_the_environment(monkeypatch, caplog):
     monkeypatch.setenv("MCCR_PUSHGATEWAY_USERNAME", "job")
-    monkeypatch.setenv("MCCR_PUSHGATEWAY_PASSWORD", "made-up")
+    monkeypatch.setenv("MCCR_PUSHGATEWAY_PASSWORD", "synthetic")
     with gateway([503, 200]) as (url, seen), exporter(MonitoringSettings(pushgateway=url)) as emit:
         emit(RunFinished("failed"))
-    assert [headers["Authorization"] for headers in seen] == [f"Basic {base64.b64encode(b'job:made-up').decode()}"] * 2
+    assert [headers["Authorization"] for headers in seen] == [
+        f"Basic {base64.b64encode(b'job:synthetic').decode()}"
+    ] * 2
     assert url not in caplog.text
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from mccr_dist.graph.splits import TRAINING
+from mccr_dist.data.splits import TRAINING
 from mccr_dist.ranking import ranker
 from mccr_dist.store.formats import read_arrays
 from tests import plain
@@ -17,9 +17,9 @@ from tests.helpers import (
     graph_of,
     item_ids,
     lists_of,
-    made_up,
     placed,
     published,
+    synthetic,
     user_ids,
 )
 from tests.parts import assert_close
@@ -74,7 +74,7 @@ def brute_force(result, rows, case):
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_lists_equal_brute_force(tmp_path, monkeypatch, case):
     monkeypatch.setattr(ranker, "BLOCK_USERS", 4)
-    frame = made_up()
+    frame = synthetic()
     frame.loc[frame.user_id == frame.user_id[0], "overall"] = 1
     result = published(tmp_path, frame, MODEL, case)
     graph, lists = graph_of(result), lists_of(result)
@@ -96,14 +96,14 @@ def test_lists_equal_brute_force(tmp_path, monkeypatch, case):
 
 
 def test_with_default_settings_a_list_by_a_criterion_is_ranked_by_its_column(tmp_path):
-    lists = lists_of(published(tmp_path, made_up(), {"lists.rank_by": "aroma"})).query("source == 'model'")
+    lists = lists_of(published(tmp_path, synthetic(), {"lists.rank_by": "aroma"})).query("source == 'model'")
     assert_close(lists.score.tolist(), lists.score_aroma.tolist())
     assert not np.allclose(lists.score, lists.score_taste)
 
 
 def test_pda_ranks_without_the_popularity_that_it_trained_on(tmp_path):
     settings = {"model": {"encoder": "mf", "item_bias": False, "negative_slope": 1}, "item_item.enabled": False}
-    result = published(tmp_path, made_up(), settings, {"loss": {"kind": "bpr", "popularity": "pda"}})
+    result = published(tmp_path, synthetic(), settings, {"loss": {"kind": "bpr", "popularity": "pda"}})
     graph, weights = graph_of(result), read_arrays(folder_of(result) / "model/final.safetensors")
     lists = lists_of(result).query("source == 'model'")
     user, item = indices(lists, graph)

@@ -15,7 +15,7 @@ import yaml
 
 import mccr_dist
 from mccr_dist.config.loading import merge
-from tests.nightly.support import RATINGS, TINY, TOP_N, USERS, by_user, published
+from tests.pipeline.support import RATINGS, TINY, TOP_N, USERS, by_user, published
 from tests.services.servers import wait_for
 from tests.services.tripwire import Tripwire
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import requests
 
-from mccr_dist.pipeline import ray_env
+from mccr_dist.engines.ray import env as ray_env
 from tests.services.servers import PATIENCE, ROOT, Server, free_port
 
 # By default Ray's workers have a low priority, and its processes little time to start.

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from mccr_dist.pipeline import nightly
+from mccr_dist.deploy import nightly
 from tests.services.kubernetes_api import only, render
 from tests.services.prometheus import Prometheus
 from tests.services.ray_cluster import ray_cluster

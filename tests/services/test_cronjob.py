@@ -54,7 +54,7 @@ class Pod:
 def account(kubectl):
     objects = render("overlays/nightly")
     kubectl("apply", "--server-side", "--filename=-", objects=objects)
-    kubectl("create", "secret", "generic", "mccr-s3", "--from-literal=AWS_SECRET_ACCESS_KEY=made-up")
+    kubectl("create", "secret", "generic", "mccr-s3", "--from-literal=AWS_SECRET_ACCESS_KEY=synthetic")
     pod = only(objects, "CronJob")["spec"]["jobTemplate"]["spec"]["template"]["spec"]
     account = kubectl.as_service_account(pod["serviceAccountName"])
     wait_for(lambda: account.attempt("get", "rayjob", "mccr-nightly").returncode == 0, "the role to take effect")

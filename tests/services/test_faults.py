@@ -8,7 +8,7 @@ import pytest
 
 from mccr_dist.errors import StorageError
 from mccr_dist.monitoring import events
-from tests.nightly.support import Night, assert_same_weights
+from tests.pipeline.support import Night, assert_same_weights
 from tests.services.faults import ACTOR, BY_DRIVER, BY_TASK, PATIENCE, TASK, WORKER, checkpoint, site_on, small_disk
 
 pytestmark = pytest.mark.timeout(2 * PATIENCE)

@@ -12,7 +12,7 @@ import signal
 
 import pytest
 
-from tests.nightly.support import assert_same_weights
+from tests.pipeline.support import assert_same_weights
 from tests.services.faults import ACTOR, BY_DRIVER, BY_TASK, PATIENCE, TASK, WORKER, checkpoint, site_on
 
 pytestmark = [pytest.mark.faults, pytest.mark.timeout(4 * PATIENCE)]

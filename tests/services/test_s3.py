@@ -20,10 +20,11 @@ import mccr_dist
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.errors import HeldBack, InputError, Stopped, StorageError
 from mccr_dist.monitoring.events import StepDone
+from mccr_dist.pipeline.stage import RUN_FILES
 from mccr_dist.store import Location, list_inputs
 from mccr_dist.store.publishing import publish, remove_old_runs
-from tests.nightly.conftest import command  # noqa: F401
-from tests.nightly.support import RATINGS, TOP_N, Night, assert_same_weights, by_user, published
+from tests.pipeline.conftest import command  # noqa: F401
+from tests.pipeline.support import RATINGS, TOP_N, Night, assert_same_weights, by_user, published
 from tests.services.servers import free_port, wait_for
 from tests.services.tripwire import Tripwire
 from tests.store.outputs import finished_runs
@@ -139,7 +140,7 @@ def test_of_runs_that_publish_at_once_the_newest_stands(minio, bucket):
         succeeded = sorted(filter(None, pool.map(attempt, finished_runs(output, "abcdef"))), reverse=True)
     pointer = json.loads(minio.fs.cat_file(f"{output}/latest.json"))
     assert [pointer["run"], *pointer["history"]] == succeeded and pointer["run"] == "f"
-    remove_old_runs(output, 1)
+    remove_old_runs(output, 1, RUN_FILES)
     assert set((output / "runs").children()) == set(succeeded[:2])
     assert minio.fs.exists(f"{bucket}/out 1/runs/a/run.json")
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 import pytest
 
 from mccr_dist.errors import DamagedFile, HeldBack, InputError, RunTaken
+from mccr_dist.pipeline.stage import RUN_FILES
 from mccr_dist.store import Location, lease
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.lease import leased, state_of
@@ -72,7 +73,7 @@ def test_retention_spares_the_published_the_one_before_and_those_in_progress(out
     elsewhere(runs["f"], 2 * lease.ABANDONED_SECONDS)
     (runs["g"] / "status.json").write_bytes(b"{")
     with leased(runs["d"]):
-        assert remove_old_runs(output, 2) == ["a", "f", "g"]
+        assert remove_old_runs(output, 2, RUN_FILES) == ["a", "f", "g"]
     assert [run.id for run in all_runs(output)] == (output / "runs").children() == list("bcdehi")
 
 
@@ -80,7 +81,7 @@ def test_retention_spares_a_run_that_a_rollback_has_just_published(output, monke
     for run in finished_runs(output, "abc"):
         publish(run)
     monkeypatch.setattr("mccr_dist.store.publishing.state_of", lambda run, _: rollback(output, "a") and "finished")
-    assert remove_old_runs(output, 2) == []
+    assert remove_old_runs(output, 2, RUN_FILES) == []
     assert published(output).id == "a" and published(output).lists_manifest()
 
 
@@ -90,7 +91,7 @@ def test_a_rollback_that_retention_overtakes_is_undone(output, monkeypatch):
     update = type(output).update
 
     def after_retention(self, change):
-        remove_old_runs(output, 2)
+        remove_old_runs(output, 2, RUN_FILES)
         return update(self, change)
 
     monkeypatch.setattr(type(output), "update", after_retention)

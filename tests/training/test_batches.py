@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import torch
 
-from mccr_dist.graph.shards import GraphStore
-from mccr_dist.model.losses import loss_terms
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.models.losses import loss_terms
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.negatives import grouped_negatives
 from mccr_dist.training.ranks import Ranks
 from tests import plain
-from tests.helpers import VIEWS, made_up, placed, prepared, small_job
+from tests.helpers import VIEWS, placed, prepared, small_job, synthetic
 from tests.parts import compared, encoder_for, maker_for
 
 FEW_NEIGHBOURS = {"train": {"user_fanout": 3, "item_fanout": 2}}
@@ -112,7 +112,7 @@ def test_cpr_crosses_liked_pairs_of_its_own_shard_into_pairs_that_nobody_rated(t
 
 @pytest.mark.parametrize("kind", ["softmax", "bpr", "cpr"])
 def test_where_everyone_likes_everything_sampling_ends_with_nothing_to_learn(tmp_path, kind):
-    graph = prepared(tmp_path, made_up(8, 6, 48).assign(**dict.fromkeys(VIEWS, 5)), {"split.share": 0})
+    graph = prepared(tmp_path, synthetic(8, 6, 48).assign(**dict.fromkeys(VIEWS, 5)), {"split.share": 0})
     job = small_job({"loss": {"kind": kind, "contrastive_weight": 0}})
     encoder = encoder_for(job, graph)
     batch = maker_for(job, graph, encoder).make(0, 0)

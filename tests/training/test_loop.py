@@ -9,19 +9,18 @@ import pytest
 from mccr_dist import api
 from mccr_dist.config import Job
 from mccr_dist.config.training import TrainSettings
-from mccr_dist.graph.shards import GraphInfo
-from mccr_dist.model.build import blank_encoder
+from mccr_dist.data.shards import GraphInfo
+from mccr_dist.models.encoder_scorer import EncoderScorer
+from mccr_dist.models.registry import model_of
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
 from mccr_dist.params.checkpoints import Checkpoints
-from mccr_dist.pipeline.models import sizes_of
-from mccr_dist.ranking.vectors import item_vectors
 from mccr_dist.store.formats import read_arrays
 from mccr_dist.training import loop, validation
 from mccr_dist.training.learner import Learner
 from mccr_dist.training.memory import estimate
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import validated_shards
-from tests.helpers import VIEWS, folder_of, made_up, published, settings_for, small_job
+from tests.helpers import VIEWS, folder_of, published, settings_for, small_job, synthetic
 from tests.parts import ALONE, assert_close, edges_for, encoder_for, maker_for
 
 
@@ -56,9 +55,9 @@ def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
     figures = iter([0.1, 0.3, 0.2, 0.2, 0.1, 0.3])  # four for the long run, two for the short
     monkeypatch.setattr(loop, "validate", lambda *_: (0.5, next(figures)))
     train, events = {"validate_every": 2, "patience": 2, "min_steps": 0, "refit_share": 0.5}, []
-    settings = settings_for(tmp_path / "long", made_up(), {"train": train | {"max_steps": 50}})
+    settings = settings_for(tmp_path / "long", synthetic(), {"train": train | {"max_steps": 50}})
     long = api.run(settings, progress=events.append)
-    short = published(tmp_path / "short", made_up(), {"train": train | {"max_steps": 4, "refit_share": 0}})
+    short = published(tmp_path / "short", synthetic(), {"train": train | {"max_steps": 4, "refit_share": 0}})
 
     assert [long.metrics["training"][name] for name in ("steps", "best_step", "refit_steps")] == [8, 4, 2]
     assert [event.step for event in events if isinstance(event, StepDone)] == list(range(1, 11))
@@ -71,7 +70,7 @@ def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("share", "steps_behind_final"), [(1, 4), (0.5, 6)])
 def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch, share, steps_behind_final):
     monkeypatch.setattr(loop, "validate", lambda *_: (0.5, 0.5))
-    result = published(tmp_path, made_up(), {"train": {"max_steps": 4, "validate_every": 4, "refit_share": share}})
+    result = published(tmp_path, synthetic(), {"train": {"max_steps": 4, "validate_every": 4, "refit_share": share}})
     checkpoints = Checkpoints(folder_of(result) / "checkpoints")
     last = checkpoints.read(checkpoints.versions()[-1]).arrays
     assert last["adam/step/tables.item_global"].tolist() == [steps_behind_final]
@@ -80,7 +79,7 @@ def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch,
 
 
 def test_repeating_a_published_run_reports_the_first_time_of_success(tmp_path):
-    settings, events = settings_for(tmp_path, made_up(), {"run_id": "night"}), []
+    settings, events = settings_for(tmp_path, synthetic(), {"run_id": "night"}), []
     for _ in range(2):
         api.run(settings, progress=events.append)
     first, second = (event.lists_time for event in events if isinstance(event, RunFinished))
@@ -102,7 +101,7 @@ def test_repeating_a_published_run_reports_the_first_time_of_success(tmp_path):
 )
 def test_no_validation_row_reaches_the_selected_model(tmp_path, case):
     """Other validation rows, with other values, leave it the same to the last bit."""
-    frame = made_up(count=600)
+    frame = synthetic(count=600)
     known = frame[200:]
     spare = frame[:200][frame[:200].user_id.isin(known.user_id) & frame[:200].item_id.isin(known.item_id)]
     results = []
@@ -119,7 +118,7 @@ def test_no_validation_row_reaches_the_selected_model(tmp_path, case):
 def test_the_seed_alone_decides_the_model(tmp_path):
     sampled = {"train": {"user_fanout": 3, "item_fanout": 2}}
     first, ahead, other = (
-        published(tmp_path / str(index), made_up(), sampled, changes)
+        published(tmp_path / str(index), synthetic(), sampled, changes)
         for index, changes in enumerate([{}, {"train.threads": 2}, {"seed": 1}])
     )
     assert identical(stored(first, "final"), stored(ahead, "final"))
@@ -127,7 +126,7 @@ def test_the_seed_alone_decides_the_model(tmp_path):
 
 
 def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
-    metrics = published(tmp_path, made_up(80, 100, 1200), {"item_item.enabled": False}).metrics
+    metrics = published(tmp_path, synthetic(80, 100, 1200), {"item_item.enabled": False}).metrics
     curve = pd.DataFrame(metrics["training"]["curve"]).set_index("step")
     for name in ("recall@20", "ndcg@20"):
         assert curve[name][metrics["training"]["best_step"]] == pytest.approx(
@@ -147,7 +146,7 @@ def test_validation_during_training_reads_a_bounded_part_of_a_large_graph(shards
 def test_a_workers_memory_stops_growing_with_the_ratings_but_not_with_the_items():
     def needed(shards, items):
         graph = GraphInfo(VIEWS, items, [5000] * shards, [400_000] * shards, "string", "string", [], {}, 0)
-        return sum(estimate(Job(), graph, blank_encoder(Job().model, sizes_of(graph))).values())
+        return sum(estimate(Job(), graph, model_of(Job().model).blank(graph)).values())
 
     assert needed(8, 10**5) < needed(256, 10**5) == needed(2560, 10**5) < needed(2560, 10**6) / 2
 
@@ -155,10 +154,10 @@ def test_a_workers_memory_stops_growing_with_the_ratings_but_not_with_the_items(
 def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny, monkeypatch):
     graph, catalogues = tiny(2)[0], []
     encoder = encoder_for(small_job(), graph, shaken=True)
-    monkeypatch.setattr(validation, "item_vectors", lambda items: catalogues.append(items) or item_vectors(items))
+    monkeypatch.setattr(validation, "EncoderScorer", lambda *both: catalogues.append(both[1]) or EncoderScorer(*both))
     for indices in ([0], [1], [0, 1]):
-        assert validation.validate(encoder, [edges_for(encoder, graph, index) for index in indices], 100, ALONE)
-    first, second, both = (items.overall for items in catalogues)
+        assert validation.validate(encoder, graph, [edges_for(encoder, graph, index) for index in indices], 100, ALONE)
+    first, second, both = (items.embeddings.overall for items in catalogues)
     assert_close((first + second) / 2, both)
 
 

@@ -1,0 +1,66 @@
+"""`synth` and `demo`: synthetic ratings, and the whole job on some."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from mccr_dist import columns
+from mccr_dist.cli import options
+from mccr_dist.cli.outputs import show
+from mccr_dist.cli.tables import print_result
+from mccr_dist.errors import InputError
+
+
+def synth(
+    destination: Annotated[str, typer.Argument(metavar="FILE", help="The .parquet or .csv file to write.")],
+    users: int = 2000,
+    items: int = 1000,
+    ratings: int = 60_000,
+    criteria: int = 4,
+    seed: int = 0,
+) -> None:
+    """Generate seeded ratings, with long-tailed degrees and planted tastes."""
+    import pyarrow as pa
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    from mccr_dist.ratings import synthesize
+    from mccr_dist.store import Location
+
+    writers = {"parquet": pyarrow.parquet.write_table, "csv": pyarrow.csv.write_csv}
+    location = Location.of(destination)
+    if (write := writers.get(location.name.rpartition(".")[2].lower())) is None:
+        raise InputError(f"{destination} must end in .parquet or .csv.")
+    sink = pa.BufferOutputStream()
+    write(synthesize(users, items, ratings, criteria, seed), sink)
+    location.write_bytes(sink.getvalue().to_pybytes())
+    print(f"Wrote {ratings:,} synthetic ratings to {location}")
+
+
+def demo(
+    output: options.Output = "out/demo",
+    workers: options.Workers = None,
+    engine: options.Engine = None,
+    pairs: options.Set = None,
+) -> None:
+    """Run the whole job on synthetic ratings, on embedded Ray with two workers, and print a list."""
+    from mccr_dist import api
+    from mccr_dist.config.loading import merge
+    from mccr_dist.store import Location
+    from mccr_dist.store.formats import read_table
+    from mccr_dist.store.lists import part_name
+    from mccr_dist.store.publishing import published
+
+    folder = Location.of(output or "out/demo")
+    source = folder / "made-up-ratings.parquet"
+    if published(folder) and not source.exists():
+        raise InputError(f"{folder} holds a real job's lists, which the demo would replace. Give another --output.")
+    synth(source.uri)
+    defaults = {"input": source.uri, "output": folder.uri, "train.max_steps": 45}
+    usual = 1 if engine == "local" else min(os.cpu_count() or 1, 2)
+    result = api.run(merge(defaults, options.overrides(pairs, workers=workers or usual, engine=engine)))
+    print_result(result, published=True)
+    user = read_table(Location.of(result.topn) / part_name(0), [columns.USER])[columns.USER][0].as_py()
+    print(f"\nThe top of the list of user {user}:")
+    show(folder.uri, user, 10)

@@ -1,0 +1,56 @@
+"""Settings that are given but change nothing, so that none is passed over in silence."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from mccr_dist.config.job import Job
+from mccr_dist.config.loading import build_job, flatten, merge
+from mccr_dist.models.registry import model_of
+
+# Keys, and the values that another key must have for them to count.
+_NEEDS: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
+    ("split.share",): ("split.kind", ("random", "balanced", "time")),
+    ("split.last",): ("split.kind", ("last",)),
+    ("split.balance_floor",): ("split.kind", ("balanced",)),
+    ("model.bias_prior",): ("model.item_bias", (True,)),
+    ("model.gamma",): ("model.adjustment", ("backdoor",)),
+    ("model.popularity_power",): ("model.normalisation", ("symmetric",)),
+    ("model.adjustment", "model.gamma", "model.attention", "loss.criteria_weight"): ("model.criteria", (True,)),
+    ("loss.negatives", "loss.negative_users"): ("loss.kind", ("softmax",)),
+    ("loss.cpr_pair_share", "loss.cpr_beta"): ("loss.kind", ("cpr",)),
+    ("loss.pda_power",): ("loss.popularity", ("pda",)),
+    ("train.target_share",): ("train.batch_size", (None,)),
+    ("train.warm_share", "item_item.max_drift"): ("train.warm_start", (True,)),
+    ("item_item",): ("item_item.enabled", (True,)),
+    ("lists.fuse_weight",): ("lists.rank_by", ("overall",)),
+}
+_ALWAYS = ("item_item.enabled", "train.threads", "train.max_restarts", "train.validation_users")
+
+
+def under(key: str, names: Iterable[str]) -> bool:
+    """Whether a dotted key is one of these keys, or lies in one of these sections."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def changed_keys(before: Job, after: Job) -> dict[str, str]:
+    """The keys that differ, each with words for the change."""
+    old, new = (flatten(job.model_dump(mode="json")) for job in (before, after))
+    keys = sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+    return {key: f"{key} was {old.get(key)}, and is now {new.get(key)}" for key in keys}
+
+
+def ineffective(asked: Mapping[str, Any], job: Job) -> list[str]:
+    """A warning for each cause by which keys that were `asked` for have no effect on the job."""
+    given, own, name = flatten(merge(asked)), flatten(job.model_dump(mode="json")), job.model.encoder
+    usual = build_job({"preset": job.preset, "model.encoder": name})
+    moved = [key for key in changed_keys(usual, job) if key in given and key not in _ALWAYS]
+    unread = {"loss", "train", "item_item"} - set(model_of(job.model).sections)
+    causes = {
+        f"model.encoder is {name}": [key for key in given if key.startswith("model.") and key not in own]
+        + [key for key in moved if under(key, unread)],
+        "loss.kind is cpr": [key for key in ("model.item_bias",) if given.get(key) and own.get(key) is False],
+    }
+    for keys, (deciding, values) in _NEEDS.items():
+        if deciding in own and own[deciding] not in values:
+            causes.setdefault(f"{deciding} is {own[deciding]}", []).extend(key for key in moved if under(key, keys))
+    return [f"no effect, since {cause}: {', '.join(keys)}" for cause, keys in causes.items() if keys]

@@ -1,0 +1,159 @@
+"""The stored graph: a manifest, the items, and each shard's users and edges."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from mccr_dist import columns
+from mccr_dist.data.splits import TRAINING, UNUSED, VALIDATION
+from mccr_dist.data.views import in_view
+from mccr_dist.errors import DamagedFile
+from mccr_dist.store import Location
+from mccr_dist.store.formats import from_stored, read_arrays, read_manifest, read_table, write_arrays, write_table
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Every rating of some users, sorted by user and item. Users count from 0 within the shard, items globally.
+
+    `lift` is how far an overall rating is above its user's mean, as a share of the scale, and `distribution`
+    [users, criteria] is each user's criterion distribution. Both come from training rows only.
+    """
+
+    user: np.ndarray
+    item: np.ndarray
+    masks: np.ndarray
+    role: np.ndarray
+    lift: np.ndarray
+    distribution: np.ndarray
+
+    @classmethod
+    def unrated(cls, users: int, criteria: int) -> "Shard":
+        """Users who have rated nothing."""
+        user, item, masks, role, lift = (np.empty(0, kind) for kind in ("i4", "i4", "u8", "u1", "f4"))
+        return cls(user, item, masks, role, lift, np.zeros((users, criteria), np.float32))
+
+    @property
+    def users(self) -> int:
+        return len(self.distribution)
+
+    def visible(self, with_validation: bool) -> np.ndarray:
+        """The edges that a model may see."""
+        return self.role != UNUSED if with_validation else self.role == TRAINING
+
+    def matrix(self, edges: np.ndarray, items: int) -> scipy.sparse.csr_matrix:
+        """The chosen edges as ones in [users, items]."""
+        offsets = np.searchsorted(self.user[edges], np.arange(self.users + 1))
+        return scipy.sparse.csr_matrix(
+            (np.ones(offsets[-1], np.float32), self.item[edges], offsets), shape=(self.users, items)
+        )
+
+    def liked(self, with_validation: bool, items: int) -> scipy.sparse.csr_matrix:
+        return self.matrix(self.visible(with_validation) & in_view(self.masks, 0), items)
+
+    def rated(self, with_validation: bool, items: int) -> scipy.sparse.csr_matrix:
+        """What a list must leave out."""
+        return self.matrix((self.role != VALIDATION) | with_validation, items)
+
+    def truth(self, items: int) -> scipy.sparse.csr_matrix:
+        """The liked validation items."""
+        return self.matrix((self.role == VALIDATION) & in_view(self.masks, 0), items)
+
+
+@dataclass(frozen=True)
+class GraphInfo:
+    """The manifest. Items are indexed by falling training count, and users by shard and then by hash."""
+
+    views: list[str]
+    items: int
+    shard_users: list[int]
+    shard_ratings: list[int]
+    user_type: str
+    item_type: str
+    mean_distribution: list[float]
+    summary: dict[str, Any]
+    seconds: float
+
+    @property
+    def users(self) -> int:
+        return sum(self.shard_users)
+
+    @property
+    def shards(self) -> int:
+        return len(self.shard_users)
+
+    @property
+    def criteria(self) -> list[str]:
+        return self.views[1:]
+
+
+@dataclass(frozen=True)
+class GraphStore:
+    """A graph's folder. It reads only what is asked for."""
+
+    folder: Location
+
+    def __reduce__(self) -> tuple[type["GraphStore"], tuple[Location]]:
+        return GraphStore, (self.folder,)
+
+    @property
+    def manifest(self) -> Location:
+        return self.folder / "manifest.json"
+
+    @cached_property
+    def info(self) -> GraphInfo:
+        content = read_manifest(self.manifest)
+        if content is None:
+            raise DamagedFile(f"{self.manifest} is missing. Run `mccr prepare` first.")
+        return from_stored(GraphInfo, content)
+
+    @cached_property
+    def items(self) -> pa.Table:
+        """Each item's id, as a string, and its name."""
+        return read_table(self.folder / "items.parquet")
+
+    @cached_property
+    def _degrees(self) -> dict[str, np.ndarray]:
+        return read_arrays(self.folder / "degrees.safetensors")
+
+    def item_degrees(self, with_validation: bool) -> np.ndarray:
+        """[items, views + 1], over all shards; see `views.degrees`."""
+        return self._degrees["all" if with_validation else "training"]
+
+    def first_user(self, index: int) -> int:
+        return sum(self.info.shard_users[:index])
+
+    def shard(self, index: int) -> Shard:
+        return from_stored(Shard, read_arrays(self.folder / f"edges-{index:05}.safetensors"))
+
+    def user_ids(self, index: int) -> pa.Array:
+        return read_table(self.folder / f"users-{index:05}.parquet")[columns.USER].combine_chunks()
+
+    def likes(self, with_validation: bool) -> Iterator[scipy.sparse.csr_matrix]:
+        """Each shard's overall likes [users, items], in turn."""
+        return (self.shard(index).liked(with_validation, self.info.items) for index in range(self.info.shards))
+
+    def all_user_ids(self) -> pa.ChunkedArray:
+        return pa.chunked_array([self.user_ids(index) for index in range(self.info.shards)])
+
+    def item_places(self, other: "GraphStore") -> np.ndarray:
+        """Each item's index in another graph, or -1."""
+        return pc.index_in(self.items[columns.ITEM], other.items[columns.ITEM]).fill_null(-1).to_numpy()
+
+    def user_places(self, other: "GraphStore") -> np.ndarray:
+        """Each user's index in another graph, or -1."""
+        return pc.index_in(self.all_user_ids(), other.all_user_ids()).fill_null(-1).to_numpy()
+
+    def write_shard(self, index: int, shard: Shard, user_ids: pa.Array) -> None:
+        write_arrays(self.folder / f"edges-{index:05}.safetensors", asdict(shard))
+        write_table(self.folder / f"users-{index:05}.parquet", pa.table({columns.USER: user_ids}))
+
+    def write_items(self, items: pa.Table, training_degrees: np.ndarray, all_degrees: np.ndarray) -> None:
+        write_table(self.folder / "items.parquet", items)
+        write_arrays(self.folder / "degrees.safetensors", {"training": training_degrees, "all": all_degrees})

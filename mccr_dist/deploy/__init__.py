@@ -1,0 +1,1 @@
+"""Starting a job on a standing cluster or on Kubernetes."""

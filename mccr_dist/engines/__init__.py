@@ -1,0 +1,1 @@
+"""Engines, which schedule plain functions: in this process, or on Ray."""

@@ -1,0 +1,45 @@
+"""What the stages ask of an engine."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import psutil
+
+from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.params.service import ParameterService
+
+if TYPE_CHECKING:
+    from mccr_dist.training.task import TrainingTask
+
+T = TypeVar("T")
+
+
+class Engine(Protocol):
+    slots: int
+    """How many tasks run at once."""
+
+    def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
+        """`function(item, *shared)` for each item, in order. A task may run more than once."""
+
+    def parameter_service(self, checkpoints: Checkpoints) -> ParameterService: ...
+
+    def train(self, task: "TrainingTask", stop: threading.Event) -> None:
+        """Run the loop on every rank until it ends, or until it has checkpointed after `stop`."""
+
+    def device(self) -> str:
+        """`cpu` or `cuda`. Raises InputError where the job asks for more than there is."""
+
+    def task_device(self) -> str:
+        """Where the tasks of `map` keep their tensors."""
+
+    def worker_memory(self) -> float:
+        """The bytes that one training worker can count on."""
+
+
+def machine_memory() -> int:
+    """The machine's memory, or the container's where that is less."""
+    limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
+    texts = [path.read_text().strip() for path in limits if path.exists()]
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])

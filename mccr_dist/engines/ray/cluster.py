@@ -1,0 +1,104 @@
+"""Joining a Ray cluster, or starting one inside this process."""
+
+import importlib
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from mccr_dist.config import Job
+from mccr_dist.engines.base import machine_memory
+from mccr_dist.engines.ray import env as ray_env
+from mccr_dist.engines.ray._compat import stop_log_monitor
+from mccr_dist.errors import InputError, MccrError
+
+# Edges travel through storage, so the object store holds little more than a copy of the model.
+_OBJECT_STORE_SHARE = 0.15
+_EMBEDDED = {
+    # On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_register_timeout_seconds": "300",
+    # A task's process takes seconds to start, so it outlasts a short training. A long one gets its memory.
+    "RAY_idle_worker_killing_time_threshold_ms": "90000",
+    # Only the dashboard reads these reports, which keep every process a little busy.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+}
+# Embedded Ray's token. It is one per process, because Ray reads it only once.
+_TOKEN = secrets.token_hex(32)
+
+
+@contextmanager
+def connected(job: Job) -> Iterator[bool]:
+    """Connect to Ray for the block; yields whether Ray is embedded. A connection that the caller made is kept."""
+    if sys.modules.get("ray") and sys.modules["ray"].is_initialized():
+        yield False
+        return
+    address = job.address or os.environ.get("RAY_ADDRESS")
+    with ExitStack() as stack:
+        settings = ray_env.ANY_CLUSTER | ({} if address else ray_env.LOOPBACK_ONLY)
+        if not address and not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+            settings["RAY_AUTH_TOKEN"] = _TOKEN
+        stack.enter_context(ray_env.environment(settings))
+        try:
+            import ray
+        except ModuleNotFoundError as error:
+            raise InputError("Ray is not installed. Install it, or use --engine local.") from error
+        # ray.init takes SIGTERM for itself, and the run needs it to checkpoint.
+        handler = signal.getsignal(signal.SIGTERM)
+        if address:
+            _require_reachable(address)
+            stack.callback(ray.shutdown)
+            _init(address=address)
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-", ignore_cleanup_errors=True)))
+            stack.callback(ray.shutdown)
+            _start_embedded(folder)
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            signal.signal(signal.SIGTERM, handler)
+        yield not address
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    try:
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
+    except ConnectionError as error:
+        raise MccrError(f"Ray cannot be reached ({error}). Check --address, or leave it out to embed Ray.") from error
+
+
+def _start_embedded(folder: Path) -> None:
+    """Ray's own processes get a private HOME. The wait for them is used to import torch, which later stages need."""
+    short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
+    settings = ray_env.for_workers() | ray_env.private_home(folder / "home") | _EMBEDDED
+    with ray_env.environment(settings), ThreadPoolExecutor(1) as meanwhile:
+        meanwhile.submit(importlib.import_module, "torch")
+        _init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=min(int(machine_memory() * _OBJECT_STORE_SHARE), 16 << 30),
+            _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
+        )
+    stop_log_monitor()  # it would read every log ten times a second, for a driver that prints none
+
+
+def _require_reachable(address: str) -> None:
+    """Ray itself tries a dead address for many minutes."""
+    host, _, port = address.rpartition(":")
+    if not port.isdigit() or "://" in address:
+        return
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise MccrError(f"No Ray cluster answers at {address} ({error}). Check --address.") from error

@@ -1,0 +1,176 @@
+"""The engine that runs tasks on Ray Data and training on Ray Train."""
+
+import importlib
+import logging
+import math
+import pickle
+import secrets
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+import ray.data
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from mccr_dist.config import Job
+from mccr_dist.engines.base import machine_memory
+from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
+from mccr_dist.engines.ray.capacity import Capacity
+from mccr_dist.engines.ray.sharing import share
+from mccr_dist.errors import InputError, MccrError
+from mccr_dist.monitoring.events import Emit
+from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.params.service import ParameterService
+from mccr_dist.store import Location
+
+if TYPE_CHECKING:
+    from mccr_dist.training.task import TrainingTask
+
+T = TypeVar("T")
+
+
+class RayEngine:
+    def __init__(self, job: Job, emit: Emit, embedded: bool) -> None:
+        self._job, self._emit, self._embedded = job, emit, embedded
+        self._capacity = Capacity.of_cluster(embedded)
+        self._placement = self._capacity.place(job, embedded, lambda: ray.get(_has_cuda.remote()))
+        self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        self._actors: list[Any] = []
+        if len(self._capacity.nodes) > 1:
+            self._require_shared_paths()
+
+    def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
+        """One Ray Data row and task per item. The shared arguments go to the object store once."""
+        if not items:
+            return
+        work = share((function, list(items), shared))
+        rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
+        results = rows.map_batches(
+            _run_items, batch_size=None, fn_args=([work],), num_cpus=1, max_retries=self._job.train.max_restarts
+        )
+        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+            for result in batch["result"]:
+                value = pickle.loads(result.as_buffer())
+                if isinstance(value, MccrError):
+                    raise value
+                yield value
+
+    def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
+        self.close()
+        if self._embedded:  # on a given cluster, the later tasks may go to any other process
+            _import_ahead.remote()  # before the actors, which would take the idle process for themselves
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        restarts = self._job.train.max_restarts
+        name = f"relay-{secrets.token_hex(4)}"  # an actor that may restart must not be given a handle
+        self._relay = Relay.options(
+            name=name, scheduling_strategy=here, max_restarts=restarts, max_task_retries=-1
+        ).remote()
+        options = ParameterActor.options(max_restarts=restarts, max_task_retries=-1, scheduling_strategy="SPREAD")
+        count = min(self._job.checkpoints.actors, self._job.workers)
+        actors = [options.remote(checkpoints, self._job.checkpoints.keep, name) for _ in range(count)]
+        self._actors = [self._relay, *actors]
+        return ParameterService(checkpoints, [RemoteHolder(actor) for actor in actors])
+
+    def train(self, task: "TrainingTask", stop: threading.Event) -> None:
+        from mccr_dist.engines.ray.training import fit
+
+        fit(task, self._placement, self._relay, self._emit, stop)
+
+    def device(self) -> str:
+        return self._placement.device
+
+    def task_device(self) -> str:
+        return "cpu"
+
+    def worker_memory(self) -> float:
+        if self._embedded:
+            return machine_memory() / self._job.workers
+        nodes = [node for node in self._capacity.nodes if node.get("CPU")]
+        if len(nodes) < self._job.workers and self._capacity.may_grow:
+            return math.inf
+        largest = max((node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes), default=0)
+        return largest / math.ceil(self._job.workers / max(len(nodes), 1)) or math.inf
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _require_shared_paths(self) -> None:
+        """Every node must see the input and the output, as it does a shared mount."""
+        uris = self._job.uris()
+        local = {key: Location.of(uris[key]) for key in ("input", "split.validation", "output") if key in uris}
+        local = {key: location for key, location in local.items() if location.is_local}
+        if not local:
+            return
+        if "output" in local and self._job.run_id:
+            local["output"] = local["output"] / "runs" / self._job.run_id
+        look = ray.remote(num_cpus=0)(_unseen)
+        looks = [
+            look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(local)
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+        for key in (key for keys in ray.get(looks) for key in keys):
+            raise InputError(
+                f"{key} is the local path {uris[key]}, which not every node of the cluster can see. "
+                "Use an s3:// URI, or a folder that all nodes mount."
+            )
+
+
+@ray.remote(num_cpus=0, num_gpus=1)
+def _has_cuda() -> bool:
+    return importlib.import_module("torch").cuda.is_available()
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _import_ahead() -> None:
+    """Get one task process ready for the stages after training. A small job then needs no second one."""
+    importlib.import_module("mccr_dist.models.encoder_scorer")
+
+
+def _unseen(locations: dict[str, Location]) -> list[str]:
+    return [
+        key
+        for key, location in locations.items()
+        if not location.call(lambda fs, path: fs.exists(path) or fs.glob(path))
+    ]
+
+
+def _run_items(batch: dict[str, Any], references: list[Any]) -> Any:
+    import pyarrow as pa
+
+    function, items, shared = ray.get(references[0])
+    results = []
+    for index in batch["item"]:
+        try:
+            value = function(items[index], *shared)
+        except MccrError as error:
+            value = error
+        results.append(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))  # in memory between the run's own processes
+    return pa.table({"result": pa.array(results, pa.large_binary())})
+
+
+@contextmanager
+def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
+    # `max_retries` has no named parameter yet, and without it Ray Data retries a dying task for ever.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = True
+    for name in ("ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    engine = RayEngine(job, emit, embedded)
+    try:
+        yield engine
+    except ray.exceptions.RayTaskError:
+        raise
+    except ray.exceptions.RayError as error:
+        raise MccrError(
+            f"Ray could not finish a task within train.max_restarts ({str(error).splitlines()[0]}). "
+            "Look for a node short of memory; the same --run-id resumes."
+        ) from error
+    finally:
+        engine.close()

@@ -1,0 +1,128 @@
+"""report.html: one file, with no script and no outside resource, from a run's metrics and a few users' lists."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from mccr_dist.evaluation.checks import Metrics
+from mccr_dist.evaluation.report.charts import Bars, Lines, bars, lines
+
+SYSTEMS = {"model": "This model", "without_item_item": "Without item-item", "popularity": "Popularity"}
+_GROUPS = ("Most rated", "Often rated", "Less rated", "Long tail")
+_LOSSES = {"overall": "Overall", "criteria": "Criteria", "contrastive": "Contrastive"}
+_LONGEST_TEXT = 160
+# Controls, lone surrogates, and the marks that reverse the text after them.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An item in a history or a list. `note` is whether it was liked, or its score."""
+
+    item: str
+    name: str | None
+    note: str
+
+
+@dataclass(frozen=True)
+class Example:
+    """The first of a user's ratings, best rated first, and the top of their list."""
+
+    user: str
+    ratings: int
+    likes: int
+    history: list[Entry]
+    listed: list[Entry]
+    fallback: bool
+
+
+def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
+    """`metrics` is the content of metrics.json, with its checks."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("mccr_dist.evaluation.report", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"thousands": "{:,}".format, "counted": _counted, "duration": _duration, "visible": _visible}
+    systems = metrics["validation"]["systems"]
+    return environment.get_template("report.html").render(
+        metrics,
+        failed=[name for name, check in metrics["checks"].items() if check["passed"] is False],
+        systems={label: systems[name] for name, label in SYSTEMS.items() if name in systems},
+        charts=_charts(metrics),
+        examples=examples,
+    )
+
+
+def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
+    training, lists, systems = metrics["training"], metrics["lists"], metrics["validation"]["systems"]
+    curve, groups = training["curve"], lists["popularity_groups"]
+    shown = [name for name in SYSTEMS if name in systems]
+    accuracy = {"Recall@20": "recall@20", "NDCG@20": "ndcg@20"}
+    leaning = (lists["criterion_amplification"] or {}).get("by_criterion", {})
+
+    def unless_empty(legend: Sequence[str], rows: dict[str, list[float]], text: str) -> Bars | None:
+        return bars(legend, rows, text) if any(rows.values()) else None
+
+    return {
+        "accuracy": unless_empty(
+            [SYSTEMS[name] for name in shown],
+            {label: [systems[name][key] for name in shown] for label, key in accuracy.items()},
+            "{:.4f}",
+        ),
+        "loss": lines(
+            {
+                label: [(point["step"], point["losses"][term]) for point in curve if term in point["losses"]]
+                for term, label in _LOSSES.items()
+            }
+        ),
+        "validation": lines(
+            {
+                label: [(point["step"], point[key]) for point in curve if key in point]
+                for label, key in accuracy.items()
+            },
+            training["best_step"],
+        ),
+        "popularity": bars(
+            ["Share of the lists", "Share of the ratings"],
+            {
+                f"{name} ({_counted(items, 'item')})": [listed, rated]
+                for name, items, listed, rated in zip(
+                    _GROUPS, groups["items"], groups["lists"], groups["data"], strict=True
+                )
+            },
+            "{:.1%}",
+        ),
+        "attention": unless_empty(["Attention"], {name: [mean] for name, mean in lists["attention"].items()}, "{:.1%}"),
+        "amplification": unless_empty(
+            ["In their lists", "In their likes"],
+            {
+                f"{name} ({_counted(row['users'], 'user')})": [row["lists"], row["history"]]
+                for name, row in leaning.items()
+            },
+            "{:.1%}",
+        ),
+        "stages": bars(["Time"], {stage: [took] for stage, took in metrics["seconds"].items()}, "{:,.1f} s"),
+    }
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,}\N{NO-BREAK SPACE}{noun}{'s' * (count != 1)}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _visible(value: Any, longest: int = _LONGEST_TEXT) -> str:
+    """Text from the data, cut to a length that fits, and with what cannot be seen spelled as an escape."""
+    text = str(value)
+    text = text if len(text) <= longest else text[:longest] + "…"
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

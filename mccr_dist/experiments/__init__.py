@@ -1,0 +1,1 @@
+"""Measuring settings and models, without publishing."""

@@ -1,1 +1,0 @@
-"""Encoders, the back-door adjustment and the losses. Nothing here knows of DGL, Ray or files."""

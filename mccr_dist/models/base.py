@@ -1,0 +1,91 @@
+"""The interface of every model. This module stays light, so that a job is checked without importing torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+
+from mccr_dist.config.model import ModelSettings
+
+if TYPE_CHECKING:
+    from mccr_dist.data.shards import GraphStore
+    from mccr_dist.ranking.scorer import Scorer
+    from mccr_dist.store.formats import Arrays
+
+Which = Literal["selected", "final"]
+"""`selected` has never seen a validation row, and is measured on them. `final` has seen all, and makes the lists."""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The ratings that a model may see, and the means to work on them.
+
+    Attributes:
+        graph: The shards.
+        with_validation: Whether the validation rows count.
+        map: `map(function, items, *shared)` runs a task for each item on the engine.
+        device: Where tasks keep their tensors.
+    """
+
+    graph: GraphStore
+    with_validation: bool
+    map: Callable[..., Iterator[Any]]
+    device: str
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """The arrays to store for each of a run's models, and `notes` in JSON on how the fit went."""
+
+    weights: dict[Which, Arrays]
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class Fitting(Protocol):
+    """What a run offers to `Model.fit`."""
+
+    datasets: dict[Which, Dataset]
+    """The models to fit, each with its ratings."""
+
+    def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
+        """Each scorer's NDCG@20 on the validation rows; 0 where there are none."""
+
+    def train_encoder(self) -> Fitted:
+        """Run the training loop on the workers, for a `GraphModel`."""
+
+
+class Model(ABC):
+    """A way to fit arrays to ratings, and to score items from them. Add one to `registry.MODELS` to make it known."""
+
+    Settings: ClassVar[type[ModelSettings]] = ModelSettings
+    """The keys of the `model` section."""
+    sections: ClassVar[tuple[str, ...]] = ()
+    """Which of the sections `loss`, `train` and `item_item` bear on it."""
+    variant: ClassVar[tuple[tuple[str, Any], ...]] = ()
+    """The job keys that `mccr compare --variant NAME` sets for it."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    @property
+    def scores_criteria(self) -> bool:
+        """Whether its scorer has a view for each criterion."""
+        return False
+
+    @abstractmethod
+    def fit(self, fitting: Fitting) -> Fitted:
+        """Fit a model to each of `fitting.datasets`.
+
+        Raises:
+            TrainingError: The fit cannot go on.
+        """
+
+    @abstractmethod
+    def scorer(self, weights: Arrays, data: Dataset) -> Scorer:
+        """The scorer for the users of `data`, from arrays that `fit` gave."""
+
+    def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays | None:
+        """Arrays that were fitted on `source`, for the users and items of `graph`; None to fit them anew."""
+        return None

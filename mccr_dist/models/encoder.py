@@ -1,0 +1,158 @@
+"""The interface of every encoder. Training runs it on sampled blocks, and inference layer by layer on whole shards."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mccr_dist.data.shards import GraphInfo
+from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Side, Wiring
+from mccr_dist.models.settings import EncoderSettings
+
+
+@dataclass(frozen=True)
+class State:
+    """Some nodes at one layer: a global vector [n, d] (None for users before they have any), one per view, and the
+    attention [criteria, n] that led to them."""
+
+    whole: Tensor | None
+    views: list[Tensor] = field(default_factory=list)
+    attention: Tensor | None = None
+
+    def first(self, count: int) -> "State":
+        return State(
+            None if self.whole is None else _first(self.whole, count),
+            [_first(view, count) for view in self.views],
+            None if self.attention is None else self.attention[:, :count],
+        )
+
+
+def _first(rows: Tensor, count: int) -> Tensor:
+    """Even a slice of all the rows would cost a copy of their gradient."""
+    return rows if len(rows) == count else rows[:count]
+
+
+@dataclass(frozen=True)
+class Embeddings:
+    """Final vectors: `overall` [n, D], one [n, D] per criterion (none where they equal the overall one), a bias
+    [n, 1 + criteria] for items, and the last attention [criteria, n]. The criterion vectors are yet to be multiplied
+    by `scale` [n, 1]; training reads few of their rows, and scales only those."""
+
+    overall: Tensor
+    criteria: list[Tensor] = field(default_factory=list)
+    bias: Tensor | None = None
+    attention: Tensor | None = None
+    scale: Tensor | None = None
+
+    def first(self, count: int) -> "Embeddings":
+        bias, scale = (None if part is None else _first(part, count) for part in (self.bias, self.scale))
+        attention = None if self.attention is None else self.attention[:, :count]
+        criteria = [_first(view, count) for view in self.criteria]
+        return Embeddings(_first(self.overall, count), criteria, bias, attention, scale)
+
+    def vectors(self, view: int, rows: Tensor | None = None) -> Tensor:
+        """One view's vectors, of all nodes or of some."""
+        own = bool(view and self.criteria)
+        vectors = self.criteria[view - 1] if own else self.overall
+        if rows is not None:
+            vectors = functional.embedding(rows, vectors)
+        if own and self.scale is not None:
+            vectors = vectors * (self.scale if rows is None else self.scale[rows])
+        return vectors
+
+    def offsets(self, view: int) -> Tensor | None:
+        """A criterion's bias is learned as a correction to the overall one."""
+        if self.bias is None:
+            return None
+        return self.bias[:, 0] + self.bias[:, view] if view else self.bias[:, 0]
+
+
+def mean(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0]).div_(len(tensors))
+
+
+class Encoder(nn.Module, ABC):
+    """Parameters with a row per node live in `tables`, under names that start with their side."""
+
+    wiring: Wiring
+    scored_criteria = 0
+    """How many criteria have scores, and so losses, of their own."""
+
+    def __init__(self, settings: EncoderSettings, sizes: GraphInfo) -> None:
+        super().__init__()
+        self.settings = settings
+        self.sizes = sizes
+        self.tables = nn.ParameterDict()
+
+    def add_table(self, side: Side, name: str) -> None:
+        table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)
+        if self.settings.init == "xavier":
+            nn.init.xavier_uniform_(table)
+        elif not table.is_meta:  # on a blank encoder, normal_ would spend seconds importing torch's compiler
+            nn.init.normal_(table, std=self.settings.init)
+        self.tables[f"{side}_{name}"] = nn.Parameter(table)
+
+    def add_bias(self) -> None:
+        if self.settings.item_bias:
+            self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
+
+    @torch.no_grad()
+    def start_from(self, likes: Tensor) -> None:
+        """Take what is known before training from each item's likes [items, views].
+
+        A criterion's bias starts from how often a like of it goes with an overall like.
+        """
+        if self.settings.item_bias:
+            bias = self.tables["item_bias"]
+            logs = likes[:, : bias.shape[1]].log1p()
+            logs[:, 1:] -= logs[:, :1]
+            bias.copy_(self.settings.bias_prior * (logs - logs.mean(0)))
+
+    def rows(self, side: Side, name: str, nodes: Tensor) -> Tensor:
+        return self.tables[f"{side}_{name}"].index_select(0, nodes)
+
+    def matrices(self, *shape: int) -> nn.Parameter:
+        """New d x d weight matrices, stacked as [*shape, d, d], with Xavier's initialisation."""
+        dim = self.settings.dim
+        return nn.Parameter(torch.empty(*shape, dim, dim).uniform_(-((3 / dim) ** 0.5), (3 / dim) ** 0.5))
+
+    def criterion_factors(self, distribution: np.ndarray) -> np.ndarray:
+        """What multiplies each criterion's score, for users with this criterion distribution [..., criteria]."""
+        return np.ones_like(distribution, dtype=np.float32)
+
+    @abstractmethod
+    def start(self, side: Side, nodes: Tensor) -> State:
+        """Layer 0 of the nodes with these global indices."""
+
+    @abstractmethod
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        """The next state, from this one and the sums of messages [views, n, d]. Nodes are independent of each other."""
+
+    @abstractmethod
+    def combine(self, side: Side, states: list[State]) -> Embeddings:
+        """The final vectors, from the first state and every updated one."""
+
+    def messages(self, state: State) -> list[Tensor]:
+        """What nodes send: one vector for all views, or one per view."""
+        return state.views
+
+    def finish(self, side: Side, nodes: Tensor, states: list[State]) -> Embeddings:
+        found = self.combine(side, states)
+        bias = self.rows(side, "bias", nodes) if f"{side}_bias" in self.tables else None
+        return replace(found, bias=bias, attention=states[-1].attention)
+
+    def forward(self, blocks: Blocks) -> tuple[Embeddings, Embeddings]:
+        """The embeddings of the blocks' seed users and seed items."""
+        history = {side: [self.start(side, blocks.nodes[side])] for side in SIDES}
+        for layer, hops in enumerate(blocks.hops):
+            received = {side: hop(self.messages(history[OTHER[side]][-1])) for side, hop in hops.items()}
+            left = blocks.counts[layer + 1]
+            history = {side: [state.first(left[side]) for state in history[side]] for side in SIDES}
+            for side, sums in received.items():
+                history[side].append(self.update(layer, side, history[side][-1], sums))
+        seeds = blocks.counts[-1]
+        users, items = (self.finish(side, blocks.nodes[side][: seeds[side]], history[side]) for side in SIDES)
+        return users, items

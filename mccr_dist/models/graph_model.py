@@ -1,0 +1,71 @@
+"""Models that are graph encoders, and share the training loop. Torch is imported only once it is needed."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
+from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
+from mccr_dist.models.settings import EncoderSettings
+
+if TYPE_CHECKING:
+    from mccr_dist.data.shards import GraphInfo, GraphStore
+    from mccr_dist.models.encoder import Encoder
+    from mccr_dist.ranking.scorer import Scorer
+    from mccr_dist.store.formats import Arrays
+
+
+class GraphModel(Model):
+    Settings = EncoderSettings
+    settings: EncoderSettings
+    sections = ("loss", "train", "item_item")
+
+    @abstractmethod
+    def encoder(self, sizes: GraphInfo) -> Encoder:
+        """An untrained encoder, from torch's own random state and on its default device."""
+
+    def fit(self, fitting: Fitting) -> Fitted:
+        return fitting.train_encoder()
+
+    def scorer(self, weights: Arrays, data: Dataset) -> Scorer:
+        from mccr_dist.models.encoder_scorer import EncoderScorer
+
+        return EncoderScorer.of(self.trained(weights, data.graph.info).to(data.device), data)
+
+    def new(self, sizes: GraphInfo, seed: int) -> Encoder:
+        """An untrained encoder. The caller's random state is left as it was."""
+        import torch
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return self.encoder(sizes)
+
+    def blank(self, sizes: GraphInfo) -> Encoder:
+        """An encoder with shapes and wiring, but no memory."""
+        import torch
+
+        with torch.device("meta"):
+            return self.encoder(sizes)
+
+    def trained(self, weights: Arrays, sizes: GraphInfo) -> Encoder:
+        import torch
+
+        encoder = self.blank(sizes)
+        encoder.load_state_dict({name: torch.tensor(weights[name]) for name in encoder.state_dict()}, assign=True)
+        return encoder
+
+    def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays:
+        """A new node starts near zero, so that its neighbours speak for it, and a new item with the rarest's bias."""
+        moved = {name: tensor.numpy() for name, tensor in self.new(graph.info, seed).state_dict().items()}
+        rows = {"item": graph.item_places(source)}
+        if any(name.startswith("tables.user") for name in weights):
+            rows["user"] = graph.user_places(source)
+        for name, values in moved.items():
+            stored = weights[name]
+            if not name.startswith("tables."):
+                values[:] = stored
+                continue
+            found = rows[name.removeprefix("tables.").partition("_")[0]]
+            values[:] = stored[-max(len(stored) // 10, 1) :].mean(0) if name.endswith("_bias") else values * 0.1
+            values[found >= 0] = stored[found[found >= 0]]
+        return moved

@@ -1,0 +1,129 @@
+"""The losses of one micro-batch. Positions count from the start of its seed users and seed items."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mccr_dist.config.model import LossSettings
+from mccr_dist.graph.wiring import Blocks
+from mccr_dist.models.encoder import Embeddings, Encoder, mean
+from mccr_dist.models.ops.softmax import SharedNegatives
+from mccr_dist.models.ops.sparse import Pairs
+
+
+@dataclass(frozen=True)
+class Comparisons:
+    """Rows of `size` liked pairs, each against as many unobserved ones: BPR for size 1, CPR for 2 and 3.
+
+    `pairs` lists [2, rows, size], the liked pairs first. Only the `keep` hardest rows count.
+    """
+
+    pairs: Pairs
+    size: int
+    keep: int
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """`comparisons` has a list per view; that of view 0 is empty where `softmax` takes its place.
+
+    The negatives and the compared items are among the first `front` seed items, so that their gradients stay small.
+    `factors` [users, criteria] are the back-door factors, `popularity` [items] is PDA's, and `contrasted` holds the
+    positions of the users and of the items in the contrastive loss.
+    """
+
+    blocks: Blocks
+    softmax: SharedNegatives | None
+    comparisons: list[list[Comparisons]]
+    factors: Tensor
+    popularity: Tensor | None
+    contrasted: tuple[Tensor, Tensor]
+    examples: int
+    front: int | None = None
+
+
+def margins(scores: Tensor, size: int) -> Tensor:
+    """o for each row: its liked pairs' mean score less its unobserved pairs'."""
+    liked, unobserved = scores.view(2, -1, size)
+    return (liked - unobserved).mean(1)
+
+
+def comparison_loss(groups: list[Comparisons], scores: list[Tensor]) -> Tensor:
+    """The weighted mean of -log sigmoid(o) over the kept rows."""
+    losses, weights = [], []
+    for group, group_scores in zip(groups, scores, strict=True):
+        margin, weight = margins(group_scores, group.size), group.weights
+        if group.keep < len(margin):
+            margin, hardest = margin.topk(group.keep, largest=False, sorted=False)
+            weight = weight[hardest]
+        losses.append(functional.softplus(-margin))
+        weights.append(weight)
+    return _weighted_mean(torch.cat(losses), torch.cat(weights))
+
+
+def softmax_loss(
+    batch: SharedNegatives, users: Embeddings, items: Embeddings, front: Embeddings | None = None
+) -> Tensor:
+    """Each liked item against an estimate of the sum over all items that its user has not rated.
+
+    `front` is the start of `items`, as far as the negatives reach.
+    """
+    front = front or items
+    rest = batch.log_denominators(users.overall, front.overall, front.offsets(0))
+    lead = _raw_scores(batch.pairs, users, items, 0) - rest.index_select(0, batch.pairs.users)
+    return _weighted_mean(functional.softplus(-lead), batch.weights)
+
+
+def contrastive_loss(whole: Tensor, view: Tensor, temperature: float) -> Tensor:
+    """Equation 13, for each node [n]."""
+    logits = functional.normalize(whole, dim=1) @ functional.normalize(view, dim=1).T / temperature
+    return functional.cross_entropy(logits, torch.arange(len(whole), device=whole.device), reduction="none")
+
+
+def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> dict[str, Tensor]:
+    """The weighted terms of equation 14, but for the penalty on the parameters, which the optimiser applies."""
+    users, items = encoder(batch.blocks)
+    front = items if batch.front is None else items.first(batch.front)
+
+    def scores(pairs: Pairs, view: int) -> Tensor:
+        found = _raw_scores(pairs, users, front, view)
+        if batch.popularity is not None and not view:
+            return (functional.elu(found) + 1) * batch.popularity[pairs.items]
+        if settings.kind != "cpr" and encoder.settings.negative_slope != 1:
+            found = functional.leaky_relu(found, encoder.settings.negative_slope)
+        return found * batch.factors[pairs.users, view - 1] if view else found
+
+    def view_loss(view: int) -> Tensor:
+        groups = batch.comparisons[view]
+        return comparison_loss(groups, [scores(group.pairs, view) for group in groups])
+
+    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items, front)}
+    if len(batch.comparisons) > 1:
+        terms["criteria"] = settings.criteria_weight * mean([view_loss(k) for k in range(1, len(batch.comparisons))])
+    sides = [(side, nodes) for side, nodes in zip((users, items), batch.contrasted, strict=True) if side.criteria]
+    if settings.contrastive_weight and sides:
+        total = sum(
+            contrastive_loss(side.overall[nodes], view[nodes], settings.temperature).sum()
+            for side, nodes in sides
+            for view in side.criteria
+        )
+        terms["contrastive"] = torch.as_tensor(
+            settings.contrastive_weight * total / max(sum(len(nodes) for _, nodes in sides), 1)
+        )
+    return terms
+
+
+def _raw_scores(pairs: Pairs, users: Embeddings, items: Embeddings, view: int) -> Tensor:
+    if view and users.criteria and users.scale is not None:
+        dots = pairs.dots(users.criteria[view - 1], items.vectors(view)) * users.scale[pairs.users, 0]
+    else:
+        dots = pairs.dots(users.vectors(view), items.vectors(view))
+    bias = items.offsets(view)
+    return dots if bias is None else dots + bias.index_select(0, pairs.items)
+
+
+def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
+    return (values * weights).sum() / weights.sum().clamp(min=1e-12)

@@ -1,0 +1,125 @@
+"""MCCR's encoders: the paper's, with a vector per user, and the inductive one, where a user is made of their items."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mccr_dist.data.shards import GraphInfo
+from mccr_dist.graph.wiring import SIDES, Route, Side, Wiring
+from mccr_dist.models.encoder import Embeddings, Encoder, State, mean
+from mccr_dist.models.mccr.mixing import mix
+from mccr_dist.models.mccr.settings import MccrSettings
+from mccr_dist.models.ops.sparse import centred_rows
+
+
+def _routes(settings: MccrSettings, criteria: int) -> dict[Side, Route]:
+    views = 1 + criteria + settings.dislikes
+    item_views = views if settings.item_criteria else 1
+    if settings.normalisation == "mean":
+        return {"user": Route(views, 1, 0), "item": Route(item_views, 1, 0)}
+    degrees: Literal["view", "rated"] = "view" if settings.local_vectors else "rated"
+    return {
+        "user": Route(views, 0.5, settings.popularity_power, degrees, unit_gain=True),
+        "item": Route(item_views, degrees=degrees),
+    }
+
+
+class MccrEncoder(Encoder):
+    """Per-view aggregation (6), attention over the criteria (7, 8) and a mean over the layers (9)."""
+
+    settings: MccrSettings
+    learned: tuple[Side, ...]
+    """The sides whose nodes have vectors of their own."""
+    turns: tuple[tuple[Side, ...], ...]
+    """The sides that aggregate at each layer, repeated as far as the layers go."""
+
+    def __init__(self, settings: MccrSettings, sizes: GraphInfo) -> None:
+        super().__init__(settings, sizes)
+        self.scored_criteria = criteria = len(sizes.criteria) if settings.criteria else 0
+        layers = (self.turns * settings.layers)[: settings.layers]
+        self.wiring = Wiring(layers, _routes(settings, criteria), criteria, settings.dislikes, settings.rating_weights)
+        views = self.wiring.routes["user"].views
+        for side in self.learned:
+            self.add_table(side, "global")
+            for view in range(views if settings.local_vectors else 0):
+                self.add_table(side, f"view{view}")
+        self.add_bias()
+        if settings.centre:  # each item's weight in the mean
+            self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
+        attends = self.scored_criteria > 1 and settings.attention == "softmax"
+        self.transforms = self.matrices(settings.layers) if settings.transform else None
+        self.attention = self.matrices(settings.layers, 2) if attends else None
+        gated = views > 1 and settings.gates
+        self.gates = nn.Parameter(torch.zeros(settings.layers, views - 1, settings.dim)) if gated else None
+
+    def start_from(self, likes: Tensor) -> None:
+        super().start_from(likes)
+        if self.settings.centre:
+            self.tables["item_share"].copy_(likes[:, 0] ** 0.75)
+
+    def criterion_factors(self, distribution: np.ndarray) -> np.ndarray:
+        """The back-door factor, sigmoid(m ^ gamma), for each user's own m in training (3, 10), else the mean (5)."""
+        if self.settings.adjustment == "none":
+            return super().criterion_factors(distribution)
+        return (1 / (1 + np.exp(-(distribution**self.settings.gamma)))).astype(np.float32)
+
+    def start(self, side: Side, nodes: Tensor) -> State:
+        if side not in self.learned:
+            return State(None)
+        if side == "item" and self.settings.centre:
+            shares = self.tables["item_share"]
+            whole = centred_rows(self.tables["item_global"], nodes, shares / shares.sum().clamp(min=1e-12))
+        else:
+            whole = self.rows(side, "global", nodes)
+        views = range(self.wiring.routes[side].views)
+        local = self.settings.local_vectors
+        return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
+
+    def messages(self, state: State) -> list[Tensor]:
+        assert state.whole is not None
+        return state.views if self.settings.local_vectors else [state.whole]
+
+    def update(self, layer: int, side: Side, state: State, received: Tensor) -> State:
+        views = torch.stack(state.views) if self.settings.aggregator == "mlp" else received
+        if self.transforms is not None:
+            views = views @ self.transforms[layer].T
+        if state.whole is not None:  # an item always has one
+            views = torch.add(state.whole[None], views, alpha=self.settings.item_gain if side == "item" else 1)
+        views = self._activate(views)
+        if len(views) == 1:
+            only = views.squeeze(0)
+            return State(only, [only])
+        parts = list(views)
+        query = torch.zeros_like(parts[0])
+        if self.attention is not None:  # (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product
+            first, second = self.attention[layer]
+            query = parts[0] @ (second.T @ first)
+        gates = views.new_ones(len(views) - 1, views.shape[2]) if self.gates is None else self.gates[layer]
+        whole, attention = mix(views, query, gates, self.scored_criteria)
+        return State(self._activate(whole), parts, attention)
+
+    def combine(self, side: Side, states: list[State]) -> Embeddings:
+        overall = mean([state.whole for state in states if state.whole is not None])
+        criteria = range(1, min(self.wiring.routes[side].views, 1 + self.scored_criteria))
+        views = [mean([state.views[view] for state in states if state.views]) for view in criteria]
+        if side == "item" or self.settings.user_length is None:
+            return Embeddings(overall, views)
+        scale = self.settings.user_length * (overall.square().sum(1, keepdim=True) + 1e-6).rsqrt()
+        return Embeddings(overall * scale, views, scale=scale)
+
+    def _activate(self, vectors: Tensor) -> Tensor:
+        return vectors.relu() if self.settings.transform else vectors
+
+
+class TransductiveEncoder(MccrEncoder):
+    """The paper's architecture: every node has a vector, and both sides aggregate at every layer."""
+
+    learned, turns = SIDES, (SIDES,)
+
+
+class InductiveEncoder(MccrEncoder):
+    """Only items have vectors, and the sides take turns. A new user is served with no training."""
+
+    learned, turns = ("item",), (("user",), ("item",))

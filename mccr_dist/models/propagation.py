@@ -1,0 +1,71 @@
+"""Exact embeddings over the whole graph, a layer at a time.
+
+A user's neighbours are all in their shard, and an item's sum is the total of the shards' parts. So only the items'
+vectors pass between shards, and each shard works out its own users from them.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.models.encoder import Embeddings, Encoder, State
+from mccr_dist.models.ops.device import to_device
+
+Sent = list[list[Tensor]]
+"""What the items send at each layer so far; nothing at a layer where users do not aggregate."""
+
+
+@dataclass(frozen=True)
+class ItemSide:
+    sent: Sent
+    embeddings: Embeddings
+
+
+def device_of(encoder: Encoder) -> torch.device:
+    return next(encoder.parameters()).device
+
+
+@torch.no_grad()
+def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
+    """`total(sent)` must return `item_sums` over all the shards."""
+    nodes = torch.arange(encoder.sizes.items, device=device_of(encoder))
+    history = [encoder.start("item", nodes)]
+    sent: Sent = []
+    for layer, sides in enumerate(encoder.wiring.layers):
+        messages = encoder.messages(history[-1]) if "user" in sides else []
+        if "item" in sides:
+            history.append(encoder.update(layer, "item", history[-1], total(sent)))
+        sent.append(messages)
+    return ItemSide(sent, encoder.finish("item", nodes, history))
+
+
+@torch.no_grad()
+def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent) -> Tensor:
+    """[views, items, d]: what these shards' users send the items at the layer after `sent`."""
+    device = device_of(encoder)
+    width = encoder.messages(encoder.start("item", torch.arange(0, device=device)))[0].shape[1]
+    total = torch.zeros(encoder.wiring.routes["item"].views, encoder.sizes.items, width, device=device)
+    for edges in shards:
+        messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
+        total += to_device(edges.whole_hop("item"), device)(messages)
+    return total
+
+
+@torch.no_grad()
+def embed_users(encoder: Encoder, edges: ShardEdges, items: ItemSide) -> Embeddings:
+    return encoder.finish("user", *_user_history(encoder, edges, items.sent))
+
+
+def _user_history(encoder: Encoder, edges: ShardEdges, sent: Sent) -> tuple[Tensor, list[State]]:
+    device = device_of(encoder)
+    nodes = torch.arange(edges.counts["user"], device=device) + edges.first_user
+    history = [encoder.start("user", nodes)]
+    if any(sent):
+        hop = to_device(edges.whole_hop("user"), device)
+        for layer, messages in enumerate(sent):
+            if messages:
+                history.append(encoder.update(layer, "user", history[-1], hop(messages)))
+    return nodes, history

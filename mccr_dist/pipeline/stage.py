@@ -1,0 +1,87 @@
+"""The stages of a run. The driver, resuming, retention and metrics.json read these records, and keep no list."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from mccr_dist.monitoring.events import StageName
+from mccr_dist.store.runs import RunFolder
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage.
+
+    Attributes:
+        name: Also the name of its module in `stages`, and of the function there that takes a `Context`.
+        settings: The keys and sections on which no earlier stage depends.
+        files: A pattern of all that it writes in the run's folder. Removal touches nothing else.
+        manifest: The file that it writes last, whose presence says that it is done. A stage with none runs every
+            time, on the driver alone.
+        metrics: Its sections of metrics.json, from its manifest.
+    """
+
+    name: StageName
+    settings: tuple[str, ...]
+    files: str
+    manifest: str | None = None
+    metrics: Callable[[Json], Json] = dict
+
+    def run(self, context: Any) -> None:
+        """The module is imported only now, since torch takes seconds that a refusal should not wait for."""
+        resolve_name(f"mccr_dist.pipeline.stages.{self.name}:{self.name}")(context)
+
+    def is_done(self, run: RunFolder) -> bool:
+        return self.manifest is not None and (run / self.manifest).exists()
+
+
+def _training_metrics(model: Json) -> Json:
+    notes = model["training"]
+    kept = ("best_step", "seconds", "checkpoint_seconds", "warm_from", "refreshed_from", "curve", "chosen")
+    training = {
+        "encoder": model["settings"]["encoder"],
+        "steps": notes["phase_start"],
+        "refit_steps": notes["step"] - notes["phase_start"],
+        "item_item_weight": model["item_item_weight"],
+        "item_item_drift": notes.get("item_item_drift", 0),
+    }
+    return {"training": training | {name: notes.get(name) for name in kept}}
+
+
+PREPARE = Stage(
+    "prepare",
+    ("input", "seed", "split", "graph"),
+    r"""rejected/part-[\d-]+\.parquet | scratch/[a-z]+-[\d-]+\.parquet
+    | graph/(manifest\.json | items\.parquet | degrees\.safetensors | edges-\d+\.safetensors | users-\d+\.parquet)""",
+    "graph/manifest.json",
+    lambda graph: {"input": graph["summary"] | {"shards": len(graph["shard_users"])}},
+)
+TRAIN = Stage(
+    "train",
+    ("preset", "model", "loss", "item_item", "train"),
+    r"""model/(manifest\.json | (item-item-)?(selected|final)\.safetensors)
+    | checkpoints/v\d{8}/(manifest\.json | part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors))""",
+    "model/manifest.json",
+    _training_metrics,
+)
+EVALUATE = Stage(
+    "evaluate",
+    ("evaluation", "lists.rank_by", "lists.fuse_weight"),
+    r"evaluation\.json",
+    "evaluation.json",
+    lambda evaluation: {"validation": evaluation},
+)
+RECOMMEND = Stage(
+    "recommend",
+    ("top_n", "lists"),
+    r"topn/(part-\d+\.parquet | _manifest\.json) | fallback\.parquet | candidates\.safetensors",
+    "topn/_manifest.json",
+    lambda lists: {"lists": {name: value for name, value in lists.items() if name != "files"}},
+)
+PUBLISH = Stage("publish", ("force", "checks", "retention"), r"metrics\.json | report\.html")
+
+STAGES = (PREPARE, TRAIN, EVALUATE, RECOMMEND, PUBLISH)
+RUN_FILES = " | ".join(stage.files for stage in STAGES)

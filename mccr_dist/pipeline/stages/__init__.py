@@ -1,0 +1,1 @@
+"""A module for each stage, with a function of the stage's name."""

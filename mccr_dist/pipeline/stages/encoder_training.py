@@ -1,0 +1,100 @@
+"""Training a graph encoder on the engine's workers, from new weights or from the published ones."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+import torch
+
+from mccr_dist.config import Job
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.errors import DamagedFile, InputError, MccrError
+from mccr_dist.models.base import Fitted, Model
+from mccr_dist.models.encoder import Encoder
+from mccr_dist.models.graph_model import GraphModel
+from mccr_dist.models.registry import model_of
+from mccr_dist.monitoring.events import Notice
+from mccr_dist.params.checkpoints import Checkpoints, select
+from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.model_store import PREFIXES, ModelStore
+from mccr_dist.pipeline.run_state import split_change
+from mccr_dist.store.formats import from_stored
+from mccr_dist.store.publishing import published
+from mccr_dist.training.memory import GIB, require_memory
+from mccr_dist.training.progress import Progress
+from mccr_dist.training.task import TrainingTask, micro_batches
+
+
+@dataclass(frozen=True)
+class Initializer:
+    """The weights that training starts from: new ones, or those of `source` before its refit."""
+
+    job: Job
+    graph: GraphStore
+    source: ModelStore | None = None
+
+    @property
+    def model(self) -> GraphModel:
+        return cast(GraphModel, model_of(self.job.model))
+
+    def __call__(self) -> tuple[Encoder, Progress]:
+        job, source = self.job, self.source
+        if source is None:
+            encoder = self.model.new(self.graph.info, job.seed)
+            encoder.start_from(torch.tensor(self.graph.item_degrees(False), dtype=torch.float32))
+            return encoder, Progress(job.train.max_steps)
+        info = source.info()
+        weights = self.model.carried_over(source.weights("selected", info), source.graph, self.graph, job.seed)
+        progress = Progress.warm(job.train, source.run.id, info.training["cold_steps"])
+        return self.model.trained(weights, self.graph.info), progress
+
+
+def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
+    job, graph, engine = context.job, context.graph, context.engine
+    begin = Initializer(job, graph, source)
+    needed = require_memory(job, graph.info, begin.model.blank(graph.info), engine.worker_memory())
+    context.emit(Notice(f"{graph.info.shards} shards, {engine.device()}, about {needed / GIB:.1f} GiB per worker"))
+    if job.workers > (per_step := micro_batches(job, graph.info.shards)):
+        context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
+
+    service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
+    context.stop.defers = True
+    try:
+        engine.train(TrainingTask(job, graph, service, begin), context.stop.requested)
+    finally:
+        context.stop.defers = False
+    last = service.newest(context.emit)
+    if last is None or not (progress := from_stored(Progress, last.notes["progress"])).finished:
+        raise MccrError("The last checkpoint was lost. Run the same command with the same --run-id to resume.")
+    return Fitted({which: select(last.arrays, PREFIXES[which]) for which in context.kept}, asdict(progress))
+
+
+def warm_source(context: Context) -> ModelStore | None:
+    """The published run, where the job asks for a warm start and that run's model fits."""
+    if not context.job.train.warm_start:
+        return None
+    reason: str | None = "no run is published yet"
+    try:
+        if (run := published(context.run.output)) is not None:
+            source, changed = ModelStore(run), split_change(context.job, run)
+            reason = f"the {changed} has changed" if changed else incompatibility(source, context)
+            if reason is None:
+                source.weights("selected", source.info())
+                context.emit(Notice(f"warm start from run {run.id}"))
+                return source
+    except (DamagedFile, InputError) as error:
+        reason = str(error)
+    context.warn(f"starting cold, not from the published model: {reason}")
+    return None
+
+
+def incompatibility(source: ModelStore, context: Context) -> str | None:
+    """Why a stored model cannot be carried over to this run's graph and settings; None where it can."""
+    old, new = source.graph.info, context.graph.info
+    if old.views != new.views:
+        return f"its criteria are {old.criteria}, and now they are {new.criteria}"
+
+    def shapes(model: Model) -> tuple[Any, ...]:
+        tensors = model.blank(old).state_dict() if isinstance(model, GraphModel) else {}
+        return type(model), {name: tensor.shape for name, tensor in tensors.items()}
+
+    return None if shapes(source.info().model) == shapes(model_of(context.job.model)) else "its model has another shape"

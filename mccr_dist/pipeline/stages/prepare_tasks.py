@@ -1,0 +1,198 @@
+"""The tasks of the prepare stage. Rows pass between them through the run's scratch folder; only counts are returned."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from mccr_dist import columns
+from mccr_dist.data import splits, views
+from mccr_dist.data.ids import encode, hash_ids, shard_of
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.splits import GIVEN, TRAINING, UNUSED, USER_HASH, VALIDATION, Splitter
+from mccr_dist.ratings import Piece, ReadPlan, Scale, Tally, clean, count_reasons, read_piece
+from mccr_dist.store.formats import read_table, write_table
+from mccr_dist.store.runs import RunFolder
+
+COUNT = "count"
+_GROUP_ROWS = 1 << 14
+# A third of the time of Parquet's defaults, to write and to read, for files that are little larger.
+_SCRATCH = {"use_dictionary": False, "compression": "lz4", "write_statistics": False}
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A scratch file sorted by user hash, with the first and last hash of each row group."""
+
+    name: str
+    bounds: np.ndarray
+
+
+@dataclass(frozen=True)
+class PieceRead:
+    tally: Tally
+    reasons: Counter[str]
+    staged: list[Staged]
+
+
+def stage_piece(numbered: tuple[int, Piece], run: RunFolder, plan: ReadPlan, given: set[str]) -> PieceRead:
+    """Read a piece of the input. `given` names the files that hold validation ratings."""
+    number, piece = numbered
+    is_given = plan.files[piece.file].source.location.uri in given
+    tally, reasons, staged = Tally(), Counter[str](), []
+    for index, batch in enumerate(read_piece(plan, piece)):
+        tally += batch.tally
+        reasons += _keep_rejects(run, f"{number:05}-{index:05}", batch.rejects)
+        table = batch.table.append_column(USER_HASH, pa.array(hash_ids(batch.table[columns.USER])))
+        table = table.append_column(GIVEN, pa.array(np.full(len(table), is_given)))
+        staged.append(_stage(run, f"scratch/read-{number:05}-{index:05}.parquet", table))
+    return PieceRead(tally, reasons, staged)
+
+
+def regroup(span: range, run: RunFolder, staged: list[Staged], shards: int) -> list[Staged]:
+    """Gather the rows of a span of shards, into a file for each."""
+    table = _gather(run, staged, span, shards)
+    owners = shard_of(table[USER_HASH].to_numpy(), shards)
+    return [_stage(run, f"scratch/shard-{index:05}.parquet", table.filter(owners == index)) for index in span]
+
+
+def _stage(run: RunFolder, name: str, table: pa.Table) -> Staged:
+    table = table.take(np.argsort(table[USER_HASH].to_numpy()))
+    write_table(run / name, table, row_group_size=_GROUP_ROWS, **_SCRATCH)
+    starts = np.arange(0, len(table), _GROUP_ROWS)
+    ends = np.minimum(starts + _GROUP_ROWS, len(table)) - 1
+    return Staged(name, table[USER_HASH].to_numpy()[np.stack([starts, ends])])
+
+
+def _gather(run: RunFolder, staged: list[Staged], span: range, shards: int) -> pa.Table:
+    """The rows of some shards. The first file is always opened, for its columns."""
+    parts: list[pa.Table] = []
+    for file in staged:
+        first, last = shard_of(file.bounds, shards)
+        groups = np.flatnonzero((first < span.stop) & (span.start <= last)).tolist()
+        if groups or not parts:
+            with (run / file.name).open() as stream:
+                table = pq.ParquetFile(stream).read_row_groups(groups)
+            owners = shard_of(table[USER_HASH].to_numpy(), shards)
+            parts.append(table.filter((span.start <= owners) & (owners < span.stop)))
+    return pa.concat_tables(parts)
+
+
+@dataclass(frozen=True)
+class ShardCounts:
+    """A shard's cleaned rows: its `items` with their counts and names, and the user with the most ratings."""
+
+    items: pa.Table
+    users: int
+    heaviest: tuple[int, str]
+    times: tuple[np.ndarray, int]
+    duplicates: int = 0
+    dropped: int = 0
+    reasons: Counter[str] = field(default_factory=Counter)
+
+
+def clean_shard(
+    index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int
+) -> ShardCounts:
+    cleaned = clean(_gather(run, staged, range(index, index + 1), shards), plan, scales)
+    write_table(run / _rows_name(index, 0), cleaned.table, **_SCRATCH)
+    reasons = _keep_rejects(run, f"{index:05}", cleaned.rejects)
+    return ShardCounts(*_count(cleaned.table), cleaned.duplicates, cleaned.dropped, reasons)
+
+
+def prune_shard(index: int, run: RunFolder, turn: int, items: pa.Array, least: int) -> ShardCounts:
+    """Keep the rows of these items, and of the users who then still have `least`."""
+    table = read_table(run / _rows_name(index, turn - 1))
+    table = table.filter(pc.is_in(table[columns.ITEM], items))
+    _, users = encode(table[columns.USER])
+    table = table.filter(np.bincount(users)[users] >= least)
+    write_table(run / _rows_name(index, turn), table, **_SCRATCH)
+    return ShardCounts(*_count(table))
+
+
+def count_training(
+    index: int, run: RunFolder, turn: int, splitter: Splitter, median_views: list[str]
+) -> tuple[pa.Table, dict[str, Counter[float]]]:
+    """Each item's training count, and the training values of the views that are cut at their median."""
+    table = read_table(run / _rows_name(index, turn))
+    table = table.filter(splitter.roles(table) == TRAINING)
+    histograms = {
+        view: Counter({row["values"]: row["counts"] for row in pc.value_counts(table[view].drop_null()).to_pylist()})
+        for view in median_views
+    }
+    return _item_counts(table), histograms
+
+
+@dataclass(frozen=True)
+class ShardWritten:
+    """`degrees` [2, items, views + 1] are this shard's part of those of its `items`, without validation and with."""
+
+    users: int
+    roles: np.ndarray
+    distribution_sum: np.ndarray
+    items: np.ndarray
+    degrees: np.ndarray
+
+
+def write_shard(
+    index: int,
+    run: RunFolder,
+    turn: int,
+    splitter: Splitter,
+    items: pa.Array,
+    cuts: dict[str, views.Cut],
+    overall_span: float,
+) -> ShardWritten:
+    table = read_table(run / _rows_name(index, turn))
+    ids, codes = encode(table[columns.USER])
+    by_hash = pc.sort_indices(pa.table({"a": hash_ids(ids), "b": ids}), [("a", "ascending"), ("b", "ascending")])
+    user = np.argsort(by_hash.to_numpy()).astype(np.int32)[codes]
+    item = pc.index_in(table[columns.ITEM], items).to_numpy().astype(np.int32)
+    order = np.argsort(user.astype(np.int64) << 32 | item)
+    user, item, role = user[order], item[order], splitter.roles(table)[order]
+
+    values = [table[view].to_numpy()[order] for view in cuts]
+    training = role == TRAINING
+    masks = views.view_masks(values, list(cuts.values()), user, training)
+    lift = np.nan_to_num(values[0] - views.user_means(values[0], user, training)) / np.float32(overall_span or 1)
+    distribution = views.criterion_distribution(views.degrees(user[training], masks[training], len(ids), len(cuts)))
+    GraphStore(run / "graph").write_shard(index, Shard(user, item, masks, role, lift, distribution), ids.take(by_hash))
+
+    present, local = np.unique(item, return_inverse=True)
+    degrees = [views.degrees(local[rows], masks[rows], len(present), len(cuts)) for rows in (training, role != UNUSED)]
+    roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
+    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), present, np.stack(degrees))
+
+
+def merge_item_counts(tables: list[pa.Table]) -> pa.Table:
+    """Add up the counts, sorted by id. Of an item's names, the first in sorted order stands."""
+    table = pa.concat_tables(tables)
+    names = [(columns.ITEM_NAME, "min")] if columns.ITEM_NAME in table.column_names else []
+    merged = table.group_by(columns.ITEM).aggregate([(COUNT, "sum"), *names])
+    renamed = merged.rename_columns([name.removesuffix("_sum").removesuffix("_min") for name in merged.column_names])
+    return renamed.select(table.column_names).sort_by(columns.ITEM)
+
+
+def _item_counts(table: pa.Table) -> pa.Table:
+    kept = [name for name in (columns.ITEM, columns.ITEM_NAME) if name in table.column_names]
+    return merge_item_counts([table.select(kept).append_column(COUNT, pa.array(np.ones(len(table), np.int64)))])
+
+
+def _count(table: pa.Table) -> tuple[pa.Table, int, tuple[int, str], tuple[np.ndarray, int]]:
+    ids, users = encode(table[columns.USER])
+    counts = np.bincount(users)
+    heaviest = (int(counts.max()), ids[int(counts.argmax())].as_py()) if len(ids) else (0, "")
+    return _item_counts(table), len(ids), heaviest, splits.time_sketch(table)
+
+
+def _rows_name(index: int, turn: int) -> str:
+    return f"scratch/clean-{turn:03}-{index:05}.parquet"
+
+
+def _keep_rejects(run: RunFolder, label: str, rejects: pa.Table) -> Counter[str]:
+    if len(rejects):
+        write_table(run / f"rejected/part-{label}.parquet", rejects)
+    return count_reasons(rejects)

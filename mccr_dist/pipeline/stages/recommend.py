@@ -1,0 +1,113 @@
+"""The recommend stage: every user's list from the final model, a Parquet file per shard."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mccr_dist import columns
+from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.evaluation.bias import criterion_classes
+from mccr_dist.evaluation.checks import list_faults
+from mccr_dist.evaluation.tally import ListTally
+from mccr_dist.monitoring.events import UsersScored
+from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.model_store import ModelStore
+from mccr_dist.pipeline.scoring import load_ranker
+from mccr_dist.pipeline.stage import RECOMMEND
+from mccr_dist.ranking.list_tables import fallback_table, personal_table
+from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.scorer import UserBatch
+from mccr_dist.store.formats import write_arrays, write_manifest, write_table
+from mccr_dist.store.lists import for_unknown_users, part_name
+from mccr_dist.store.runs import RunFolder
+
+_GROUP_ROWS = 1 << 17
+
+
+@dataclass(frozen=True)
+class _Written:
+    size: int
+    counts: Counter[str]
+    faults: Counter[str]
+    tally: ListTally
+    attention: np.ndarray | None
+
+
+def recommend(context: Context) -> None:
+    started, filters = time.perf_counter(), context.filters
+    assert filters is not None
+    job, run, graph, models = context.job, context.run, context.graph, ModelStore(context.run)
+    candidates = filters.candidates(graph)
+    wanted, unknown = filters.audience(graph, job.lists.unknown_users)
+    ranker = load_ranker(models, models.info(), context.dataset("final"), job.lists, context.service)
+    ranker = replace(ranker, candidates=candidates)
+    write_arrays(run / "candidates.safetensors", {"items": candidates})
+    fallback = fallback_table(graph, ranker, job.top_n)
+    write_table(run / "fallback.parquet", fallback)
+
+    total = graph.info.users if wanted is None else len(wanted) + len(unknown)
+    run.remove(RECOMMEND.files, "topn/")
+    files, counts, faults = {}, Counter[str](), Counter[str]()
+    tally: ListTally | None = None
+    attention = np.zeros(0)
+    shared = (run, ranker, job.top_n, wanted, unknown, fallback)
+    for index, written in enumerate(context.engine.map(_write_shard, context.shards, *shared)):
+        files[part_name(index)] = written.size
+        counts, faults = counts + written.counts, faults + written.faults
+        tally = written.tally if tally is None else tally + written.tally
+        if written.attention is not None:
+            attention = attention + written.attention if len(attention) else written.attention
+        context.emit(UsersScored(counts["users"], counts["fallback"], total))
+    assert tally is not None
+    if counts["users"] != total:
+        faults["missing users"] = total - counts["users"]
+
+    ratings, criteria = graph.item_degrees(True)[:, -1], graph.info.criteria
+    manifest: dict[str, Any] = {
+        "files": files,
+        "top_n": job.top_n,
+        **{name: counts[name] for name in ("users", "rows", "fallback", "without_items")},
+        "everyone": wanted is None,
+        "unknown_users": 0 if filters.users is None or wanted is None else len(filters.users) - len(wanted),
+        "faults": dict(faults),
+        "exposure": tally.figures(ratings),
+        **tally.bias_metrics(ratings, criteria),
+        "attention": dict(zip(criteria, (attention / graph.info.users).tolist(), strict=False)),
+        "criterion_factors": dict(zip(criteria, ranker.model.criterion_factors.tolist(), strict=False)),
+        "seconds": time.perf_counter() - started,
+    }
+    write_manifest(run / "topn/_manifest.json", manifest)
+
+
+def _write_shard(
+    index: int, run: RunFolder, ranker: Ranker, n: int, wanted: pa.Array | None, unknown: pa.Array, fallback: pa.Table
+) -> _Written:
+    graph = GraphStore(run / "graph")
+    ids, users = graph.user_ids(index), UserBatch.of(graph, index, with_validation=True)
+    if wanted is not None:
+        users = users[np.flatnonzero(pc.is_in(ids, wanted).to_numpy(zero_copy_only=False))]
+    table, lists = personal_table(ranker, users, ids, n)
+    unknown = unknown.filter(shard_of(hash_ids(unknown), graph.info.shards) == index)
+    table = pa.concat_tables([table, for_unknown_users(fallback, unknown)])
+    location = run / f"topn/{part_name(index)}"
+    repeating = [columns.USER, columns.ITEM, columns.RANK, columns.SOURCE]
+    write_table(location, table, row_group_size=_GROUP_ROWS, use_dictionary=repeating)
+
+    return _Written(
+        location.size(),
+        Counter(
+            users=len(users) + len(unknown),
+            rows=len(table),
+            fallback=int(lists.fallback.sum()) + len(unknown),
+            without_items=int((lists.items < 0).all(1).sum()),
+        ),
+        list_faults(lists.scores, lists.items, users.rated, ranker.candidates, n),
+        ListTally.of(lists.items, users.liked, criterion_classes(graph.item_degrees(True))),
+        ranker.model.attention(users),
+    )

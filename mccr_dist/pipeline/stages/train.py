@@ -1,0 +1,65 @@
+"""The train stage: the job's model, fitted or carried over, and then the item-item model and its weight."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from mccr_dist.errors import InputError
+from mccr_dist.models.base import Fitted
+from mccr_dist.models.registry import model_of
+from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
+from mccr_dist.pipeline.scoring import measure, plain_ranker
+from mccr_dist.pipeline.stages.encoder_training import incompatibility, train_encoder, warm_source
+from mccr_dist.pipeline.stages.item_item import with_item_item
+from mccr_dist.ranking.scorer import Scorer
+from mccr_dist.store.runs import RunFolder
+from mccr_dist.training.progress import Progress
+
+
+class _Fitting:
+    """`source` is the run that a refresh or a warm start draws on."""
+
+    def __init__(self, context: Context) -> None:
+        self.datasets = {which: context.dataset(which) for which in context.kept}
+        self.source = ModelStore(RunFolder(context.run.output, context.refreshes)) if context.refreshes else None
+        self._context = context
+
+    def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
+        data = self.datasets["selected"]
+        rankers = {index: plain_ranker(scorer, data) for index, scorer in enumerate(scorers)}
+        return [tally.ndcg for tally in measure(rankers, data, self._context.job.evaluation.max_users).values()]
+
+    def train_encoder(self) -> Fitted:
+        self.source = warm_source(self._context)
+        return train_encoder(self._context, self.source)
+
+
+def train(context: Context) -> None:
+    started = time.perf_counter()
+    job, models, fitting = context.job, ModelStore(context.run), _Fitting(context)
+    model = model_of(job.model)
+    fitted = (fitting.source and _carried_over(context, fitting.source)) or model.fit(fitting)
+    files: dict[str, str] = {}
+    for which in context.kept:
+        files |= models.write(which, fitted.weights.pop(which))
+    notes = asdict(Progress(0)) | fitted.notes
+    if context.refreshes:
+        notes["refreshed_from"] = context.refreshes
+    info = ModelInfo(job.model.model_dump(mode="json"), files, notes["step"], 0, notes, 0)
+    if job.item_item.enabled and "item_item" in model.sections:
+        info = with_item_item(context, info, fitting.source)
+    models.commit(replace(info, seconds=time.perf_counter() - started))
+
+
+def _carried_over(context: Context, source: ModelStore) -> Fitted | None:
+    """The source's models on the new users and items, untrained; None where the model is simply fitted again."""
+    if reason := incompatibility(source, context):
+        raise InputError(f"The model of run {source.run.id} cannot be reused: {reason}. Train one with `mccr run`.")
+    info, weights = source.info(), {}
+    for which in context.kept:
+        moved = info.model.carried_over(source.weights(which, info), source.graph, context.graph, context.job.seed)
+        if moved is None:
+            return None
+        weights[which] = moved
+    return Fitted(weights, {"cold_steps": info.training["cold_steps"]})

@@ -1,0 +1,142 @@
+"""Scorers: what a fitted model gives for a block of users, in forms that add up without holding users x items."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.ranking.topn import top_n
+
+
+@dataclass(frozen=True)
+class UserBatch:
+    """Some users of shard `index`: their `rows` in it, and what each `liked` and `rated` [users, items].
+
+    All slices of a batch share its `memo`, where a scorer keeps what it works out once for the whole shard.
+    """
+
+    graph: GraphStore
+    index: int
+    shard: Shard
+    with_validation: bool
+    rows: np.ndarray
+    liked: scipy.sparse.csr_matrix
+    rated: scipy.sparse.csr_matrix
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, graph: GraphStore, index: int, with_validation: bool, shard: Shard | None = None) -> "UserBatch":
+        """Every user of a shard, which is read unless it is given."""
+        shard, size = shard or graph.shard(index), graph.info.items
+        liked, rated = shard.liked(with_validation, size), shard.rated(with_validation, size)
+        return cls(graph, index, shard, with_validation, np.arange(shard.users), liked, rated)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "UserBatch":
+        return replace(self, rows=self.rows[chosen], liked=self.liked[chosen], rated=self.rated[chosen])
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`users @ items.T + offset`, with `head` added to the first items. All are float32 and on one device.
+
+    Attributes:
+        users: [U, d]; d may be 0.
+        items: [I, d].
+        offset: [I], the same for every user.
+        head: [U, H] with H <= I. At H = I this is a dense block, the slow way out for a model with no factors.
+    """
+
+    users: Tensor
+    items: Tensor
+    offset: Tensor | None = None
+    head: Tensor | None = None
+
+    @classmethod
+    def plain(cls, users: UserBatch, offset: Tensor | None = None, head: Tensor | None = None) -> "Scores":
+        """Scores with no factors."""
+        return cls(torch.zeros(len(users), 0), torch.zeros(users.rated.shape[1], 0), offset, head)
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """The users' and the items' vectors, with the offset as one more dimension."""
+        if self.offset is None:
+            return self.users, self.items
+        ones = self.users.new_ones(len(self.users), 1)
+        return torch.cat([self.users, ones], dim=1), torch.cat([self.items, self.offset[:, None]], dim=1)
+
+    def dense(self) -> Tensor:
+        """[U, I]."""
+        users, items = self.factors()
+        scores = users @ items.T
+        if self.head is not None:
+            scores[:, : self.head.shape[1]] += self.head
+        return scores
+
+    def top(
+        self, n: int, rated: scipy.sparse.csr_matrix, candidates: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
+        (users, items), head = self.factors(), self.head
+        if candidates is None or len(candidates) == len(items):
+            scores, places = top_n(users, items, n, rated, boost=head)
+            return scores.cpu().numpy(), places.cpu().numpy()
+        chosen = torch.from_numpy(candidates).to(items.device)
+        head = None if head is None else head[:, chosen[chosen < head.shape[1]]]
+        scores, places = top_n(users, items[chosen], n, rated[:, candidates], boost=head)
+        return scores.cpu().numpy(), np.append(candidates, -1)[places.cpu().numpy()]
+
+
+def combine(*parts: Scores) -> Scores:
+    """The sum of some scores, on the device of the first."""
+    device = parts[0].users.device
+
+    def present(name: str) -> list[Tensor]:
+        return [tensor.to(device) for part in parts if (tensor := getattr(part, name)) is not None]
+
+    offsets, heads = present("offset"), sorted(present("head"), key=lambda head: -head.shape[1])
+    for narrower in heads[1:]:
+        heads[0] = heads[0] + functional.pad(narrower, (0, heads[0].shape[1] - narrower.shape[1]))
+    users, items = (torch.cat(present(name), dim=1) for name in ("users", "items"))
+    return Scores(users, items, torch.stack(offsets).sum(0) if offsets else None, heads[0] if heads else None)
+
+
+class Scorer(ABC):
+    """Scores every item for any users of one graph. It travels to the engine's tasks, so it must pickle."""
+
+    head_size = 0
+    """The width of `Scores.head`, by which blocks of users are sized."""
+
+    @abstractmethod
+    def score(self, users: UserBatch, view: int = 0) -> Scores:
+        """The raw scores of a block of users, overall (view 0) or on a criterion."""
+
+    @property
+    def criterion_factors(self) -> np.ndarray:
+        """The weight of each criterion that has a view; none by default."""
+        return np.ones(0, np.float32)
+
+    def link(self, raw: Tensor, view: int = 0) -> Tensor:
+        """The scores to publish, as a rising function of the raw ones."""
+        return raw
+
+    def attention(self, users: UserBatch) -> np.ndarray | None:
+        """The weight that the model gives each criterion, summed over the users of the whole shard."""
+        return None
+
+
+class OffsetScorer(Scorer):
+    """The same scores [items] for every user."""
+
+    def __init__(self, offset: np.ndarray) -> None:
+        self.offset = torch.tensor(offset, dtype=torch.float32)
+
+    def score(self, users: UserBatch, view: int = 0) -> Scores:
+        return Scores.plain(users, self.offset)

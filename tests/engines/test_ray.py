@@ -1,0 +1,136 @@
+"""One embedded Ray, and one two-worker run on it, beside the same job in this process."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import ray
+import torch
+
+from mccr_dist import InputError, api
+from mccr_dist.engines.ray.cluster import connected
+from mccr_dist.engines.ray.sharing import share
+from mccr_dist.engines.start import open_engine
+from mccr_dist.errors import TrainingError
+from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
+from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.store import Location
+from mccr_dist.store.formats import read_arrays
+from tests.helpers import PAIR, assert_valid_lists, folder_of, lists_of, settings_for, small_job, synthetic
+
+pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two workers need two CPUs")
+
+TWO_WORKERS = {"engine": "ray", "workers": 2}
+# Three micro-batches, so that the ranks have unequal shares; and fan-outs that bind.
+JOB = {
+    "graph.shards": 2,
+    "train": {"micro_batches": 3, "user_fanout": 6, "item_fanout": 3, "max_steps": 6, "refit_share": 0.5},
+    "item_item": {"enabled": True, "weight": 0.5},
+}
+FRAME = synthetic(80, 60, 1200)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def embedded_ray():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        with connected(small_job(TWO_WORKERS)):
+            yield
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    settings, events = settings_for(tmp_path_factory.mktemp("ray"), FRAME, JOB), []
+    local = api.run(settings, progress=False)
+    return SimpleNamespace(local=local, ray=api.run(settings, progress=events.append, **TWO_WORKERS), events=events)
+
+
+def test_both_engines_prepare_the_same_graph(runs):
+    local, on_ray = (folder_of(result) / "graph" for result in (runs.local, runs.ray))
+    assert sorted(local.files()) == sorted(on_ray.files())
+    for name in set(local.files()) - {"manifest.json"}:
+        assert (local / name).read_bytes() == (on_ray / name).read_bytes(), name
+    first, second = (json.loads((graph / "manifest.json").read_bytes()) | {"seconds": 0} for graph in (local, on_ray))
+    assert first == second
+
+
+@pytest.mark.parametrize("model", ["selected", "final"])
+def test_one_worker_and_two_reach_the_same_weights(runs, model):
+    one, two = (read_arrays(folder_of(result) / f"model/{model}.safetensors") for result in (runs.local, runs.ray))
+    assert one.keys() == two.keys()
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=1e-5, err_msg=name)
+
+
+def test_both_ranks_work_on_every_step(runs):
+    training = runs.ray.metrics["training"]
+    steps = list(range(1, training["steps"] + training["refit_steps"] + 1))
+    for rank in (0, 1):
+        done = [event for event in runs.events if isinstance(event, StepDone) and event.rank == rank and event.examples]
+        assert [event.step for event in done] == steps
+
+
+def test_both_engines_publish_the_same_lists_and_figures(runs):
+    local, on_ray = lists_of(runs.local), lists_of(runs.ray)
+    assert_valid_lists(on_ray, FRAME, 10)
+    pd.testing.assert_frame_equal(*(lists.sort_values(PAIR, ignore_index=True) for lists in (on_ray, local)), atol=1e-4)
+    for system, figures in runs.local.metrics["validation"]["systems"].items():
+        assert runs.ray.metrics["validation"]["systems"][system] == pytest.approx(figures, abs=1e-3)
+    curves = [
+        pd.json_normalize(run.metrics["training"]["curve"]).drop(columns="seconds") for run in (runs.local, runs.ray)
+    ]
+    pd.testing.assert_frame_equal(*curves, atol=1e-3)
+
+
+def test_a_version_pulled_from_the_actors_equals_what_was_pushed(tmp_path):
+    arrays = {"table": np.random.default_rng(0).normal(size=(5001, 16)).astype(np.float32), "step": np.array([3])}
+    checkpoints = Checkpoints(Location.of(tmp_path))
+    with open_engine(small_job(TWO_WORKERS, {"checkpoints.actors": 2}), ignore) as engine:
+        service = engine.parameter_service(checkpoints)
+        for rank in (0, 1):
+            assert service.newest(ignore) is None
+            pusher = service.pusher(rank, 2, ignore)
+            pusher.push(3, arrays, {"checksum": 1}, keep=3)
+            pusher.wait()
+        assert [[held.part for held in holder.held()] for holder in service.holders] == [[0], [1]]
+        pulled = service.pull(3)
+    assert pulled.source == "the parameter service"
+    np.testing.assert_equal(pulled.arrays, arrays)
+    np.testing.assert_equal(checkpoints.read(3).arrays, arrays)
+
+
+def test_each_checkpoint_is_announced_once(runs):
+    versions = [event.version for event in runs.events if isinstance(event, CheckpointWritten)]
+    assert versions and versions == sorted(set(versions))
+
+
+def test_tasks_have_the_real_home_folder_for_their_credentials():
+    with open_engine(small_job(TWO_WORKERS), ignore) as engine:
+        assert list(engine.map(os.getenv, ["HOME"])) == [os.environ["HOME"]]
+
+
+def test_tasks_read_shared_tensors_from_the_object_store_without_a_copy():
+    table = torch.arange(1 << 18, dtype=torch.float32).view(-1, 4)
+    reference = share({"table": table, "column": table[:, 1], "weight": torch.nn.Parameter(table[:2])})
+    first, second = ray.get(reference), ray.get(reference)
+    assert first["table"].data_ptr() == second["table"].data_ptr() != table.data_ptr()
+    assert torch.equal(first["table"], table) and torch.equal(first["column"], table[:, 1])
+    assert isinstance(first["weight"], torch.nn.Parameter) and torch.equal(first["weight"], table[:2])
+
+
+def test_more_workers_than_there_can_ever_be_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"asks for 4000 workers .* Lower --workers"):
+        api.run(settings_for(tmp_path, FRAME), progress=False, engine="ray", workers=4000)
+    assert not list(tmp_path.glob("out/runs/*/graph"))
+
+
+@pytest.mark.services
+def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
+    settings = settings_for(tmp_path, FRAME, {"preset": "paper", "train": {"learning_rate": 1e30, "validate_every": 4}})
+    api.run_stage("prepare", settings, progress=False, run_id="a")
+    with pytest.raises(TrainingError, match="loss is not finite at step 2"):
+        api.run(settings, progress=False, run_id="a", **TWO_WORKERS)
+    assert not (tmp_path / "out/latest.json").exists()
