@@ -88,3 +88,6 @@ def tune(
     print_table(["", "as given", f"best (trial {best.number})"], rows)
     failed = sum(trial.error is not None for trial in search.trials)
     print(f"Wrote {write}, after {trials} trials" + (f", of which {failed} failed." if failed else "."))
+
+
+COMMANDS = (compare, tune)

@@ -1,5 +1,8 @@
 """What every section of the job file has in common."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -7,3 +10,10 @@ class Section(BaseModel):
     """Immutable settings. A field's docstring is its entry in the settings reference."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """Annotates a setting that came after format 1, with the value that behaves as the releases before it did."""
+
+    value: Any

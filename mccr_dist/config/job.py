@@ -6,11 +6,12 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from mccr_dist.config.base import Section
+from mccr_dist.config.checks import CheckSettings, RetentionSettings
 from mccr_dist.config.data import GraphSettings, SplitSettings
 from mccr_dist.config.input import InputSettings
 from mccr_dist.config.model import ItemItemSettings, LossSettings, ModelSettings
 from mccr_dist.config.monitoring import MonitoringSettings
-from mccr_dist.config.serving import CheckSettings, EvaluationSettings, ListSettings, RetentionSettings
+from mccr_dist.config.serving import EvaluationSettings, ListSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.training import CheckpointSettings, TrainSettings
 from mccr_dist.models.registry import model_settings
@@ -81,6 +82,15 @@ class Job(Section):
     @property
     def split_seed(self) -> int:
         return self.seed if self.split.seed is None else self.split.seed
+
+    def split_change(self, before: "Job") -> str | None:
+        """The setting, if any, by which this job's validation rows could be among an earlier job's training rows."""
+        if before.split_seed != self.split_seed:
+            return "seed"
+        deciding = ("kind", "share", "last", "balance_floor")
+        return next(
+            (f"split.{key}" for key in deciding if getattr(before.split, key) != getattr(self.split, key)), None
+        )
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

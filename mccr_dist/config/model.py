@@ -1,10 +1,10 @@
 """The sections that decide what is learned: `model`, `loss` and `item_item`. Defaults are the `tuned` preset."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mccr_dist.config.base import Section
+from mccr_dist.config.base import Earlier, Section
 
 
 class ModelSettings(Section):
@@ -21,7 +21,7 @@ class LossSettings(Section):
     """The loss on the overall view. The criterion views use CPR with `cpr`, and otherwise BPR."""
     negatives: int = Field(default=512, ge=1)
     """Draws of the negatives that a group of users shares, for `softmax`."""
-    negative_users: int | None = Field(default=256, ge=1)
+    negative_users: Annotated[int | None, Earlier(None)] = Field(default=256, ge=1)
     """The most users in such a group; null for a whole micro-batch."""
     user_power: float = Field(default=0.5, ge=0, le=1)
     """A target is weighted by its user's count to minus this power."""
@@ -74,6 +74,6 @@ class ItemItemSettings(Section):
     """A user counts by their number of ratings to minus this power."""
     item_power: float = Field(default=0.1, ge=0, le=1)
     """An item's score is divided by its count plus 20, to this power."""
-    max_drift: float = Field(default=0.05, ge=0, le=1)
+    max_drift: Annotated[float, Earlier(0)] = Field(default=0.05, ge=0, le=1)
     """A warm start keeps the published signal until the likes have changed by this share since it was fitted.
     0 fits it every time."""

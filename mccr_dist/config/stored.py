@@ -1,15 +1,28 @@
 """Reading the settings that an earlier release stored.
 
-A stored job names every setting of its day, so a changed default never reaches it. A setting that comes or goes later
-needs an entry here, and the test of the format-1 fixture fails until it has one.
+A stored job names every setting of its day, so a changed default never reaches it. A setting that comes later is
+annotated with `Earlier`, and one that goes needs an entry here. The test of the format-1 fixture fails until it has.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic import BaseModel
+
+from mccr_dist.config.base import Earlier
+from mccr_dist.config.job import Job
 from mccr_dist.config.loading import merge
 
-ADDED: dict[str, Any] = {"item_item.max_drift": 0, "loss.negative_users": None}
+
+def _added(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section:
+        marks = type(section).model_fields[name].metadata
+        yield from ((prefix + name, mark.value) for mark in marks if isinstance(mark, Earlier))
+        if isinstance(value, BaseModel):
+            yield from _added(value, f"{prefix}{name}.")
+
+
+ADDED = dict(_added(Job()))
 """By dotted key, the value that behaves as the releases before the setting did."""
 REMOVED: set[str] = set()
 """The dotted keys that are no longer read."""

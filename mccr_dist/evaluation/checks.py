@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from mccr_dist.config.serving import CheckSettings
+from mccr_dist.config.checks import CheckSettings
 from mccr_dist.evaluation.accuracy import contains
 
 Metrics = dict[str, Any]

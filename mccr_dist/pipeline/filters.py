@@ -87,5 +87,5 @@ def require_rankable(job: Job, views: list[str]) -> None:
     if (lists.rank_by != columns.OVERALL or lists.fuse_weight) and not scores_criteria:
         raise InputError(
             "lists.rank_by and lists.fuse_weight need criterion scores. Use input with criteria, "
-            "model.criteria: true, and a model that scores them, such as mccr."
+            "model.criteria: true, and a model.encoder that scores them, such as mccr."
         )

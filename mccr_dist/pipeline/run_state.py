@@ -131,15 +131,6 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
         )
 
 
-def split_change(job: Job, source: RunFolder) -> str | None:
-    """The setting, if any, by which this job's validation rows could be among the source's training rows."""
-    before = stored_job(source)
-    if before.split_seed != job.split_seed:
-        return "seed"
-    deciding = ("kind", "share", "last", "balance_floor")
-    return next((f"split.{key}" for key in deciding if getattr(before.split, key) != getattr(job.split, key)), None)
-
-
 def gather_metrics(job: Job, run: RunFolder) -> dict[str, Any]:
     """What the finished stages measured."""
     metrics: dict[str, Any] = {"run": run.id, "preset": job.preset, "split": job.split.kind, "seed": job.seed}
@@ -154,7 +145,7 @@ def gather_metrics(job: Job, run: RunFolder) -> dict[str, Any]:
 def review_refresh(job: Job, source: RunFolder) -> list[str]:
     """Refuse settings that the source's weights do not fit, and return warnings for those that a refresh ignores."""
     changed = changed_keys(stored_job(source), job)
-    if key := split_change(job, source) or next((key for key in changed if key.startswith("model.")), None):
+    if key := job.split_change(stored_job(source)) or next((key for key in changed if key.startswith("model.")), None):
         raise InputError(f"A refresh keeps the published run's {key}. Leave it unset, or train with `mccr run`.")
     newer = ADDED.keys() - flatten(_written_settings(source)).keys()
     unused = [key for key in changed if under(key, ("loss", "train")) and not under(key, (*OPERATIONAL, *newer))]

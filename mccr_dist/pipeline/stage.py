@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
+from mccr_dist.config.serving import DIALS
 from mccr_dist.monitoring.events import StageName
 from mccr_dist.store.runs import RunFolder
 
@@ -38,6 +39,12 @@ class Stage:
         return self.manifest is not None and (run / self.manifest).exists()
 
 
+def _input_metrics(graph: Json) -> Json:
+    summary = graph["summary"]
+    split = {"split": summary["split"]} if "split" in summary else {}
+    return split | {"input": summary | {"shards": len(graph["shard_users"])}}
+
+
 def _training_metrics(model: Json) -> Json:
     notes = model["training"]
     kept = ("best_step", "seconds", "checkpoint_seconds", "warm_from", "refreshed_from", "curve", "chosen")
@@ -55,21 +62,21 @@ PREPARE = Stage(
     "prepare",
     ("input", "seed", "split", "graph"),
     r"""rejected/part-[\d-]+\.parquet | scratch/[a-z]+-[\d-]+\.parquet
-    | graph/(manifest\.json | items\.parquet | degrees\.safetensors | edges-\d+\.safetensors | users-\d+\.parquet)""",
+    | graph/(manifest\.json | items\.parquet | users-\d+\.parquet | [a-z]+(-\d+)?\.safetensors)""",
     "graph/manifest.json",
-    lambda graph: {"input": graph["summary"] | {"shards": len(graph["shard_users"])}},
+    _input_metrics,
 )
 TRAIN = Stage(
     "train",
     ("preset", "model", "loss", "item_item", "train"),
-    r"""model/(manifest\.json | (item-item-)?(selected|final)\.safetensors)
+    r"""model/(manifest\.json | (item-item- | ratings-)?(selected|final)\.safetensors)
     | checkpoints/v\d{8}/(manifest\.json | part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors))""",
     "model/manifest.json",
     _training_metrics,
 )
 EVALUATE = Stage(
     "evaluate",
-    ("evaluation", "lists.rank_by", "lists.fuse_weight"),
+    ("evaluation", *(f"lists.{key}" for key in DIALS)),
     r"evaluation\.json",
     "evaluation.json",
     lambda evaluation: {"validation": evaluation},

@@ -68,7 +68,7 @@ class Rarest(Model):
         counts = {
             which: data.graph.item_degrees(data.with_validation)[:, -1] for which, data in fitting.datasets.items()
         }
-        return Fitted({which: {"scores": -(found[:, -1] ** self.settings.power)} for which, found in counts.items()})
+        return Fitted({which: {"scores": -(found**self.settings.power)} for which, found in counts.items()})
 
     def scorer(self, weights, data):
         return OffsetScorer(weights["scores"])

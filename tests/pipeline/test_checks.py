@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 import yaml
 
-from mccr_dist.config.serving import CheckSettings
+from mccr_dist.config.checks import CheckSettings
 from mccr_dist.errors import HeldBack
 from mccr_dist.evaluation.checks import list_faults, run_checks
 from mccr_dist.ranking.ranker import Ranker

@@ -42,7 +42,7 @@ def test_rollback_goes_back_through_the_published_runs_that_are_left(output):
     a, b, _, d, e = finished_runs(output, "abcde")
     for run in (a, b, d, e):
         publish(run)
-    b.remove()
+    b.remove(RUN_FILES)
     assert [rollback(output).id for _ in range(2)] == ["d", "a"]
     with pytest.raises(InputError, match="No earlier published run"):
         rollback(output)

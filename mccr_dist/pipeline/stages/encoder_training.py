@@ -16,7 +16,7 @@ from mccr_dist.monitoring.events import Notice
 from mccr_dist.params.checkpoints import Checkpoints, select
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.model_store import PREFIXES, ModelStore
-from mccr_dist.pipeline.run_state import split_change
+from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.store.formats import from_stored
 from mccr_dist.store.publishing import published
 from mccr_dist.training.memory import GIB, require_memory
@@ -75,7 +75,7 @@ def warm_source(context: Context) -> ModelStore | None:
     reason: str | None = "no run is published yet"
     try:
         if (run := published(context.run.output)) is not None:
-            source, changed = ModelStore(run), split_change(context.job, run)
+            source, changed = ModelStore(run), context.job.split_change(stored_job(run))
             reason = f"the {changed} has changed" if changed else incompatibility(source, context)
             if reason is None:
                 source.weights("selected", source.info())
