@@ -29,8 +29,8 @@ for _name in jobs.COMMANDS:
     app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
 for _command in (inspect, synthetic.demo, synthetic.synth, outputs.show, outputs.runs, outputs.rollback, submit):
     app.command()(_command)
-for _command in experiments.COMMANDS:
-    app.command()(_command)
+for _experiment in experiments.COMMANDS:
+    app.command()(_experiment)
 
 
 def main() -> None:
