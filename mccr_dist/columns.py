@@ -6,6 +6,7 @@ OVERALL = "overall"
 TIME = "time"
 ORDER = "order"
 ITEM_NAME = "item_name"
+WEIGHT = "weight"
 
 RANK = "rank"
 SCORE = "score"

@@ -4,8 +4,9 @@ The driver calls `plan_read`; workers call `read_piece`; the driver adds up the 
 workers `clean` the rows of their users. `read_ratings` does all of it in one process.
 """
 
+from mccr_dist.ratings.catalogue import read_catalogue, read_item_names
 from mccr_dist.ratings.cleaning import Cleaned, clean
-from mccr_dist.ratings.lookups import read_ids, read_item_names
+from mccr_dist.ratings.lookups import read_ids
 from mccr_dist.ratings.plan import Piece, ReadPlan, plan_read
 from mccr_dist.ratings.reading import Batch, read_piece
 from mccr_dist.ratings.rejects import REJECTS, check_rejects, count_reasons, placeholder_warning
@@ -29,6 +30,7 @@ __all__ = [
     "count_reasons",
     "placeholder_warning",
     "plan_read",
+    "read_catalogue",
     "read_ids",
     "read_item_names",
     "read_piece",

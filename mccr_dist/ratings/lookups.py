@@ -1,16 +1,15 @@
-"""The small files beside the ratings: lists of ids, and item names."""
+"""Lists of ids, in files beside the ratings."""
 
 from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist.columns import ITEM, ITEM_NAME, USER
+from mccr_dist.columns import ITEM, USER
 from mccr_dist.config.input import InputSettings
-from mccr_dist.config.storage import StorageSettings
-from mccr_dist.errors import InputError
 from mccr_dist.ratings import vocabulary
-from mccr_dist.ratings.formats import Source, open_source
+from mccr_dist.ratings.catalogue import no_column, whole_rows
+from mccr_dist.ratings.formats import open_source
 from mccr_dist.ratings.formats.delimited import Delimited, split_cells
 from mccr_dist.ratings.formats.records import Snap
 from mccr_dist.ratings.text import BLOCK_BYTES, Span, read_blocks
@@ -34,9 +33,9 @@ def read_ids(location: Location, column: str) -> pa.Array:
         if isinstance(source, Snap | Delimited) and not (indexes and is_table):
             found.append(_read_lines(source, column))
         elif len(indexes) == 1 or len(source.names) == 1:
-            found += _read_columns(source, indexes or [0])[0]
+            found += [parse_ids(ids, column) for (ids,) in whole_rows(source, indexes or [0])]
         elif source.names:
-            raise _no_column(source, f"one column named {column}")
+            raise no_column(source, f"one column named {column}")
     ids = pa.concat_arrays(found)
     return ids.filter(pc.not_equal(ids, ""))
 
@@ -52,54 +51,7 @@ def _read_lines(source: Snap | Delimited, column: str) -> pa.Array:
         and source.delimiter != " "
         and all(source.delimiter in line for line in lines)
     ):
-        raise _no_column(source, f"a column named {column}, or one id a line")
+        raise no_column(source, f"a column named {column}, or one id a line")
     ids = [cells[0] if line[0] == '"' and (cells := split_cells(line + "\n", "\0", True)) else line for line in lines]
     is_header = ids and "".join(vocabulary.words(ids[0])) == "".join(vocabulary.words(column))
     return pa.array(ids[1:] if is_header else ids, pa.string())
-
-
-def read_item_names(settings: InputSettings, storage: StorageSettings) -> pa.Table | None:
-    """`item_id` and `item_name` from the job's names file, one row for each item; None where the job has none."""
-    if settings.item_names is None:
-        return None
-    names: dict[str, str] = {}
-    for file in list_inputs(Location.of(settings.item_names, storage)):
-        source = open_source(file.location, InputSettings(), lambda cells: len(_name_columns(cells, settings)))
-        if not source.names:
-            continue
-        indexes = _name_columns(source.names, settings)
-        if len(indexes) < 2:
-            if len(source.names) != 2:
-                raise _no_column(source, f"the columns {ITEM} and {ITEM_NAME}")
-            # A header that is read as a row only names an item that does not exist.
-            source, indexes = open_source(file.location, InputSettings(header=False), lambda _: 0), [0, 1]
-        for ids, titles in zip(*_read_columns(source, indexes), strict=True):
-            names.update(pair for pair in zip(ids.to_pylist(), titles.to_pylist(), strict=True) if all(pair))
-    return pa.table({ITEM: pa.array(list(names), pa.string()), ITEM_NAME: pa.array(list(names.values()), pa.string())})
-
-
-def _name_columns(names: Sequence[str], settings: InputSettings) -> list[int]:
-    """The id's column and the name's, as far as they are found."""
-
-    def called(*options: object) -> list[int]:
-        return [index for index, name in enumerate(names) if name in options or name.lower() in options]
-
-    titles = vocabulary.candidates("item_name", names) or called("name", "title")
-    ids = called(settings.columns.item) or vocabulary.candidates("item", names)
-    return [index for index in ids + called("id") if index not in titles[:1]][:1] + titles[:1]
-
-
-def _read_columns(source: Source, indexes: Sequence[int]) -> list[list[pa.Array]]:
-    columns: list[list[pa.Array]] = [[] for _ in indexes]
-    for cells in source.read(Span(), indexes):
-        if cells.broken:
-            line, reason = cells.broken[0]
-            raise InputError(f"Line {line:,} of {source.location} cannot be read ({reason}). Correct or remove it.")
-        for column, index in zip(columns, indexes, strict=True):
-            column.append(parse_ids(cells.columns[index], source.names[index]))
-    return columns
-
-
-def _no_column(source: Source, needed: str) -> InputError:
-    has = ", ".join(repr(name[:60]) for name in source.names[:40])
-    return InputError(f"{source.location} needs {needed}, but has {has}. Add a header row, or rename the column.")
