@@ -1,5 +1,6 @@
 """The `mccr` command. Results go to stdout and progress to stderr. Commands import what is heavy when they run."""
 
+import errno
 import os
 import sys
 from importlib import metadata
@@ -10,7 +11,7 @@ import typer
 from mccr_dist.cli import experiments, jobs, outputs, synthetic
 from mccr_dist.cli.inspect import inspect
 from mccr_dist.cli.submit import submit
-from mccr_dist.errors import MccrError
+from mccr_dist.errors import InputError, MccrError
 from mccr_dist.startup import collect_rarely
 
 app = typer.Typer(
@@ -42,3 +43,8 @@ def main() -> None:
     except MccrError as error:
         print(f"mccr: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:  # the machine's own limits, met outside the store
+        if error.errno not in (errno.EFBIG, errno.ENAMETOOLONG):
+            raise
+        print(f"mccr: {error.strerror}{f': {str(error.filename)[:200]}' if error.filename else ''}.", file=sys.stderr)
+        sys.exit(MccrError.exit_code if error.errno == errno.EFBIG else InputError.exit_code)

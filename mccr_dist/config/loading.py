@@ -12,7 +12,10 @@ from pydantic import BaseModel, ValidationError
 
 from mccr_dist.config.job import Job
 from mccr_dist.config.presets import PRESETS
+from mccr_dist.config.strict_yaml import MAX_DEPTH, RefusedYaml, read_yaml
 from mccr_dist.errors import InputError
+
+_MAX_BYTES = 16 << 20
 
 
 def load_job(path: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Job:
@@ -24,18 +27,24 @@ def read_job_file(path: str | os.PathLike[str] | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:
-        return parse_job(Path(path).read_bytes(), os.fspath(path))
+        with Path(path).open("rb") as file:
+            text = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"The job file {path} cannot be read ({error.strerror}). Check the path.") from error
+    if len(text) > _MAX_BYTES:
+        raise InputError(f"{path} is over {_MAX_BYTES >> 20} MiB, too large for a job file. Pass ratings with --input.")
+    return parse_job(text, os.fspath(path))
 
 
 def parse_job(text: bytes, source: str) -> dict[str, Any]:
     fix = "A job file is YAML with keys such as `input:` and `output:`; pass ratings with --input."
     try:
-        settings = yaml.safe_load(text) or {}
+        settings = read_yaml(text) or {}
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
+        if isinstance(error, RefusedYaml):
+            raise InputError(f"{source} cannot be used{where}: {error.problem}.") from error
         raise InputError(f"{source} is not valid YAML{where}. {fix}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{source} holds no settings. {fix}")
@@ -106,7 +115,9 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _put(settings: dict[str, Any], sections: list[str], key: str, value: Any) -> None:
+def _put(settings: dict[str, Any], sections: list[str], key: str, value: Any, depth: int = 0) -> None:
+    if (depth := depth + len(sections)) > MAX_DEPTH:
+        raise InputError(f"The settings are nested over {MAX_DEPTH} deep, at {str(key)[:80]}. See docs/settings.md.")
     for section in sections:
         if not isinstance(settings.get(section), dict):
             settings[section] = {}
@@ -115,7 +126,7 @@ def _put(settings: dict[str, Any], sections: list[str], key: str, value: Any) ->
         if not isinstance(settings.get(key), dict):
             settings[key] = {}
         for inner, item in value.items():
-            _put(settings, [key], inner, item)
+            _put(settings, [key], inner, item, depth)
     else:
         settings[key] = value
 
@@ -136,7 +147,9 @@ def parse_overrides(pairs: Iterable[str]) -> dict[str, Any]:
         if not equals or not key.strip():
             raise InputError(f"--set {pair} is not of the form key=value, such as --set train.max_steps=200.")
         try:
-            overrides[key.strip()] = yaml.safe_load(value)
+            overrides[key.strip()] = read_yaml(value)
+        except RefusedYaml as error:
+            raise InputError(f"--set {key.strip()[:80]} cannot be used: {error.problem}.") from error
         except yaml.YAMLError:
             overrides[key.strip()] = value
     return overrides

@@ -1,8 +1,15 @@
-"""The three kinds of stored file: versioned JSON, safetensors and Parquet. Nothing is a pickle."""
+"""The three kinds of stored file: versioned JSON, safetensors and Parquet. Nothing is a pickle.
+
+A safetensors or Parquet file holds its own CRC-32 as metadata, taken with zeros in that place. It is therefore replaced
+together with its checksum, and other readers open it as usual. The first release wrote none.
+"""
 
 import hashlib
 import inspect
-from collections.abc import Mapping
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,6 +23,13 @@ from mccr_dist.store.location import Location
 FORMAT = 1
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
+
+_CRC_KEY, _BLANK = "mccr.crc32", b"00000000"
+# The key and its value as Parquet's footer and a safetensors header spell them.
+_CRC = re.compile(rb'mccr\.crc32(?:\x18\x08|":")(.{8})', re.DOTALL)
+_METADATA = b'{"__metadata__":{'
+# The manifests of models and checkpoints hold the SHA-256 of their files, which so need no second checksum.
+_IN_A_MANIFEST = re.compile(r"/(model|checkpoints/v\d+)/[^/]+$")
 
 
 def write_manifest(location: Location, content: Mapping[str, Any]) -> None:
@@ -47,35 +61,88 @@ def write_arrays(location: Location, arrays: Mapping[str, np.ndarray]) -> str:
     """Write safetensors, and return their SHA-256."""
     contiguous = {name: np.require(array, requirements="C") for name, array in arrays.items()}
     data = safetensors.numpy.save(contiguous, {"format": str(FORMAT)})
+    if not _IN_A_MANIFEST.search(location.uri):
+        # The library writes several metadata keys in any order. This entry has 24 bytes, which keeps the alignment.
+        entry = b'"%s":"%s",' % (_CRC_KEY.encode(), _BLANK)
+        length = (int.from_bytes(data[:8], "little") + len(entry)).to_bytes(8, "little")
+        data = _with_checksum(b"".join([length, _METADATA, entry, memoryview(data)[8 + len(_METADATA) :]]))
     location.write_bytes(data)
     return hashlib.sha256(data).hexdigest()
 
 
 def read_arrays(location: Location, sha256: str | None = None) -> Arrays:
-    data = _read(location)
-    if sha256 and hashlib.sha256(data).hexdigest() != sha256:
-        raise DamagedFile(f"{location} fails its checksum. Restore it, or start a new run.")
-    try:
+    with reading(location):
+        data = location.read_bytes()
+        if sha256 and hashlib.sha256(data).hexdigest() != sha256:
+            raise _damaged(location, "fails its checksum")
+        _verify(location, data)
         return safetensors.numpy.load(data)
-    except safetensors.SafetensorError as error:
-        raise DamagedFile(f"{location} cannot be read ({error}). Restore it, or start a new run.") from error
 
 
 def write_table(location: Location, table: pa.Table, **options: Any) -> None:
-    sink = pa.BufferOutputStream()
-    pq.write_table(table.replace_schema_metadata({"mccr.format": str(FORMAT)}), sink, **options)
-    location.write_bytes(sink.getvalue().to_pybytes())
+    """Pages get Parquet's own checksums too, for readers that take only a part of the file."""
+    sink, table = pa.BufferOutputStream(), table.replace_schema_metadata({"mccr.format": str(FORMAT)})
+    group_rows = options.pop("row_group_size", None)
+    with pq.ParquetWriter(sink, table.schema, write_page_checksum=True, **options) as writer:
+        writer.write_table(table, group_rows)
+        writer.add_key_value_metadata({_CRC_KEY: _BLANK})
+    location.write_bytes(_with_checksum(sink.getvalue().to_pybytes()))
 
 
 def read_table(location: Location, columns: list[str] | None = None) -> pa.Table:
-    try:
-        return pq.ParquetFile(pa.BufferReader(_read(location))).read(columns).replace_schema_metadata()
-    except pa.ArrowInvalid as error:
-        raise DamagedFile(f"{location} cannot be read ({error}). Restore it, or start a new run.") from error
+    with reading(location):
+        data = location.read_bytes()
+        _verify(location, data)
+        return pq.ParquetFile(pa.BufferReader(data)).read(columns).replace_schema_metadata()
 
 
-def _read(location: Location) -> bytes:
+def require_intact(location: Location, size: int) -> None:
+    """Raise DamagedFile unless a Parquet file is as it was written. One with no checksum must at least decode."""
+    if not location.exists() or location.size() != size:
+        raise _damaged(location, "is missing or cut short")
+    with reading(location):
+        if not _verify(location, location.read_bytes()):
+            read_table(location)
+
+
+@contextmanager
+def reading(location: Location) -> Iterator[None]:
+    """Turn what the readers raise for a lost or broken file into DamagedFile."""
     try:
-        return location.read_bytes()
+        yield
     except FileNotFoundError as error:
-        raise DamagedFile(f"{location} is missing. Restore it, or start a new run.") from error
+        raise _damaged(location, "is missing") from error
+    except MemoryError:
+        raise
+    except (OSError, UnicodeDecodeError, pa.ArrowException, safetensors.SafetensorError) as error:
+        raise _damaged(location, f"cannot be read ({' '.join(str(error).split())})") from error
+
+
+def _damaged(location: Location, how: str) -> DamagedFile:
+    return DamagedFile(f"{location} {how}. Restore it, or start a new run.")
+
+
+def _checksum(data: bytes) -> tuple[slice, bytes] | None:
+    """Where a file holds its checksum, and what belongs there. Only the metadata is searched, never the ids in it."""
+    if data.startswith(b"PAR1"):
+        found = [*_CRC.finditer(data, max(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0))][-1:]
+    else:
+        found = [*_CRC.finditer(data, 0, 64)]
+    if not found:
+        return None
+    (start, end), view = found[0].span(1), memoryview(data)
+    return slice(start, end), b"%08x" % zlib.crc32(view[end:], zlib.crc32(_BLANK, zlib.crc32(view[:start])))
+
+
+def _with_checksum(data: bytes) -> bytes:
+    found, view = _checksum(data), memoryview(data)
+    assert found is not None
+    place, value = found
+    return b"".join([view[: place.start], value, view[place.stop :]])
+
+
+def _verify(location: Location, data: bytes) -> bool:
+    """Whether the file has a checksum. Raises DamagedFile where it is wrong."""
+    if (found := _checksum(data)) and data[found[0]] != found[1]:
+        raise _damaged(location, "fails its checksum")
+    return found is not None

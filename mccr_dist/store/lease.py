@@ -20,6 +20,8 @@ from mccr_dist.store.formats import FORMAT, read_manifest
 from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder
 
+DRIVER, ERASER = "status.json", "erasing.json"
+"""A run's two leases: its driver's, and that of whoever is erasing forgotten users from it."""
 HEARTBEAT_SECONDS = 10.0
 EXPIRY_SECONDS = 45.0
 # Retention is more careful than a retry: it also spares a run whose driver has merely lost storage for a while.
@@ -39,11 +41,13 @@ def _host() -> str:
     return f"{socket.gethostname()}/{boot.read_text()[:8]}/{namespace.stat().st_ino}"
 
 
-def _status(run: RunFolder) -> dict[str, Any] | None:
+def _status(file: Location) -> dict[str, Any] | None:
     try:
-        return read_manifest(run / "status.json")
+        status = read_manifest(file)
     except DamagedFile:
         return None
+    owner = {"host", "pid"} if status and status.get("state") == "running" else set()
+    return status if status and status.keys() >= {"state", "heartbeat", "token", *owner} else None
 
 
 def _is_alive(status: dict[str, Any], expiry: float) -> bool:
@@ -60,26 +64,26 @@ def _is_alive(status: dict[str, Any], expiry: float) -> bool:
         return False
 
 
-def state_of(run: RunFolder, expiry: float = EXPIRY_SECONDS) -> str:
+def state_of(run: RunFolder, expiry: float = EXPIRY_SECONDS, name: str = DRIVER) -> str:
     """`running`, `finished`, `held_back`, `stopped`, `failed`, or `killed` where the driver died without a word."""
-    status = _status(run)
+    status = _status(run / name)
     if status is None or (status["state"] == "running" and not _is_alive(status, expiry)):
         return "killed"
     return status["state"]
 
 
 class Lease:
-    def __init__(self, run: RunFolder) -> None:
-        self._run, self._file, self.token = run, run / "status.json", secrets.token_hex(8)
+    def __init__(self, run: RunFolder, name: str = DRIVER) -> None:
+        self._run, self._file, self.token = run, run / name, secrets.token_hex(8)
 
     def acquire(self) -> None:
         """Take the run. A driver on another machine is given until its heartbeat expires to show that it lives."""
-        seen = _status(self._run)
+        seen = _status(self._file)
         deadline = time.monotonic() + EXPIRY_SECONDS
         if seen and _is_alive(seen, EXPIRY_SECONDS) and seen["host"] != _host():
             log.warning("waiting up to %g s to see whether the driver on %s is alive", EXPIRY_SECONDS, seen["host"])
         while seen and _is_alive(seen, EXPIRY_SECONDS) and time.monotonic() < deadline:
-            if seen["host"] == _host() or _status(self._run) != seen:
+            if seen["host"] == _host() or _status(self._file) != seen:
                 raise self._taken(seen)
             time.sleep(HEARTBEAT_SECONDS / 10)
         self._write(self._file, "running", seen["token"] if seen else None)
@@ -113,9 +117,9 @@ class Lease:
 
 
 @contextmanager
-def leased(run: RunFolder) -> Iterator[Lease]:
+def leased(run: RunFolder, name: str = DRIVER) -> Iterator[Lease]:
     """Hold the run while the block runs, and record how it ended."""
-    lease, ended = Lease(run), threading.Event()
+    lease, ended = Lease(run, name), threading.Event()
 
     def beat() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):

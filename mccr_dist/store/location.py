@@ -1,5 +1,6 @@
 """A file or folder, wherever it is."""
 
+import errno
 import fcntl
 import io
 import json
@@ -15,7 +16,7 @@ from typing import Any, BinaryIO, TypeVar
 import fsspec
 
 from mccr_dist.config.storage import StorageSettings
-from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.errors import DamagedFile, InputError, StorageError
 from mccr_dist.store.retry import s3_answer, with_retries
 
 T = TypeVar("T")
@@ -38,8 +39,10 @@ class Location:
         """The location that a user named."""
         text = os.fspath(uri).removeprefix("file://")
         protocol, remote, rest = text.partition("://")
+        if "\0" in text:
+            raise InputError(f"The path {text[:80]!r} holds a NUL character. Give another path.")
         if not remote:
-            text = os.path.abspath(Path(text).expanduser())  # noqa: PTH100 - a link keeps its own name
+            text = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111 - a link keeps its own name
         elif _CREDENTIALS.match(rest) or (protocol.startswith("http") and "?" in rest):
             raise InputError(
                 f"A {protocol}:// URI must not hold credentials or a signed query, since job.yaml would keep them. "
@@ -69,7 +72,24 @@ class Location:
 
     def call(self, action: Callable[[fsspec.AbstractFileSystem, str], T]) -> T:
         """Run `action(filesystem, path)` with retries."""
-        return with_retries(lambda: action(*self._filesystem()), self.uri, self.settings.retry_seconds)
+        try:
+            return with_retries(lambda: action(*self._filesystem()), self.uri, self.settings.retry_seconds)
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                raise InputError(f"The path {self.uri[:200]}... is too long. Give a shorter one.") from error
+            if error.errno == errno.EFBIG:
+                raise StorageError(
+                    f"{self} would exceed the limit on a file's size. Raise that (`ulimit -f`), then run the same "
+                    "command with the same --run-id."
+                ) from error
+            raise
+
+    def is_inside(self, folder: "Location") -> bool:
+        """Whether this lies below the folder, with no link on the way down from there."""
+        if not self.uri.startswith(f"{folder}/"):
+            return False
+        below = self.uri.removeprefix(folder.uri)
+        return not self.is_local or os.path.realpath(self.uri) == os.path.realpath(folder.uri) + below
 
     def _filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
         if self.is_local:

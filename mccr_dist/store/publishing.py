@@ -1,19 +1,26 @@
 """`latest.json`: moving it forward, moving it back, and removing the runs that it no longer needs."""
 
 import json
+import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from datetime import datetime
+from pathlib import PurePosixPath
 from typing import Any
 
-from mccr_dist.errors import DamagedFile, HeldBack, InputError
-from mccr_dist.store.formats import FORMAT, checked_manifest
-from mccr_dist.store.lease import ABANDONED_SECONDS, state_of
+from mccr_dist.errors import DamagedFile, HeldBack, InputError, MccrError
+from mccr_dist.store.forgotten import Forgotten
+from mccr_dist.store.formats import FORMAT, checked_manifest, read_manifest, require_intact
+from mccr_dist.store.lease import ABANDONED_SECONDS, DRIVER, ERASER, state_of
 from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder, all_runs, now
 
 Pointer = dict[str, Any]
 _REMEMBERED = 30
+_READERS = 4
+
+log = logging.getLogger(__name__)
 
 
 def read_pointer(output: Location) -> Pointer | None:
@@ -32,8 +39,30 @@ def _parsed(content: bytes, location: Location) -> Pointer:
         raise DamagedFile(f"{location} is not valid JSON. `mccr rollback OUTPUT --to ID` writes it anew.") from error
     with suppress(DamagedFile):
         if {"run", "started", "history"} <= checked_manifest(pointer, location).keys():
-            return pointer
+            # The first release stored the argument of a rollback as it was typed, such as `first/`.
+            run, *history = (PurePosixPath(str(name)).name for name in (pointer["run"], *pointer["history"]))
+            return pointer | {"run": run, "history": history}
     raise InputError(f"{location} was not written by mccr-dist. Move it away, or give another output.")
+
+
+def last_pointer(output: Location) -> Pointer | None:
+    """`latest.json`; or, where that is lost or damaged, what it last said, from the copy in the run that it named."""
+    with suppress(DamagedFile):
+        if pointer := read_pointer(output):
+            return pointer
+    copies, unmarked = [], []
+    for run in all_runs(output):
+        with suppress(DamagedFile, InputError):
+            if (copy := run / "published.json").exists():
+                copies.append(_parsed(copy.read_bytes(), copy))
+            elif state_of(run) == "finished" and "checks" in (run.metrics() or {}):  # the first release kept no copy
+                unmarked.append({"run": run.id, "started": (run.record() or {})["started"], "history": []})
+    return max(copies or unmarked, key=lambda copy: copy.get("published", copy["started"]), default=None)
+
+
+def was_rolled_back(run: RunFolder, pointer: Pointer | None) -> bool:
+    """A later run may have the id of one that was rolled back and then removed."""
+    return (pointer or {}).get("rolled_back", {}).get(run.id, "") > (run.record() or {}).get("started", "")
 
 
 def published(output: Location) -> RunFolder | None:
@@ -59,76 +88,152 @@ def require_not_older(run: RunFolder, started: str, current: Pointer | None) -> 
 def publish(run: RunFolder) -> None:
     """Point at a run, unless one that started later is published."""
 
-    def history(current: Pointer | None, started: str) -> list[str]:
+    def history(current: Pointer | None, started: str) -> Pointer:
         require_not_older(run, started, current)
-        return [current["run"], *current["history"]] if current else []
+        return {"history": _names(current)}
 
+    require_whole(run)
     _point(run, history)
 
 
-def rollback(output: Location, to: str | None = None) -> RunFolder:
-    """Point at a given run, or at the one that was published before. Repeating it goes further back."""
-    if to is None:
-        require_published(output)
-        earlier = (read_pointer(output) or {})["history"]
-        to = next((name for name in earlier if RunFolder(output, name).lists_manifest()), None)
-        if to is None:
-            raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
+def rollback(output: Location, to: str | None = None, erase: Callable[[RunFolder], object] | None = None) -> RunFolder:
+    """Point at a given run, or at the last whole one that was published before. Repeating it goes further back.
 
-    def history(current: Pointer | None, started: str) -> list[str]:
-        names = [current["run"], *current["history"]] if current else []
-        return names[names.index(to) + 1 :] if to in names else names
+    `erase` is first given the run, to take forgotten users out of it.
+    """
 
-    run = RunFolder(output, to)
+    def whole(name: str) -> RunFolder:
+        run = RunFolder(output, name)
+        if erase and run.owns(run.root) and run.lists_manifest():
+            erase(run)
+        require_whole(run)
+        return run
+
+    run = _earlier(output, whole) if to is None else whole(to.rstrip("/"))
+
+    def history(current: Pointer | None, started: str) -> Pointer:
+        names = _names(current)
+        place = names.index(run.id) if run.id in names else None
+        undone = names[:place] if place is not None else names[: bool(current and current["started"] > started)]
+        earlier = names if place is None else names[place + 1 :]
+        return {"history": earlier, "rolled_back": dict.fromkeys(undone, now())}
+
     replaced = _point(run, history)
-    if run.lists_manifest() is None:  # see `_withdraw`
+    if run.lists_manifest() is None:  # see `withdraw`
         if replaced:
-            _point(RunFolder(output, replaced["run"]), lambda current, started: replaced["history"])
-        raise InputError(f"Retention has just removed run {to}, so nothing was rolled back. See `mccr runs {output}`.")
+            _point(RunFolder(output, replaced["run"]), lambda current, started: replaced)
+        raise InputError(
+            f"Retention has just removed run {run.id}, so nothing was rolled back. See `mccr runs {output}`."
+        )
     return run
 
 
-def _point(run: RunFolder, history: Callable[[Pointer | None, str], list[str]]) -> Pointer | None:
-    """Returns the pointer to another run that this replaced."""
+def _earlier(output: Location, whole: Callable[[str], RunFolder]) -> RunFolder:
+    require_published(output)
+    for name in _names(read_pointer(output))[1:]:
+        try:
+            if RunFolder(output, name).lists_manifest():
+                return whole(name)
+        except (DamagedFile, InputError) as error:
+            log.warning("run %s is passed over: %s", name, error)
+    raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
+
+
+def _names(pointer: Pointer | None) -> list[str]:
+    return [pointer["run"], *pointer["history"]] if pointer else []
+
+
+def _finished(run: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A run's record, and the manifest of its lists."""
     record, lists = run.record(), run.lists_manifest()
     if record is None or lists is None:
         raise InputError(f"{run.output} has no run {run.id} with finished lists. See `mccr runs {run.output}`.")
-    for name, size in lists["files"].items():
-        if not (file := run / f"topn/{name}").exists() or file.size() != size:
-            raise DamagedFile(f"{file} is missing or cut short, so run {run.id} cannot be published. Use another run.")
-    location, replaced = run.output / "latest.json", None
+    return record, lists
+
+
+def require_whole(run: RunFolder) -> None:
+    """Raise unless every file of the run's lists is inside the output and as it was written. This reads them all."""
+    _finished(run)
+    sizes = {
+        folder / name: size
+        for folder in run.list_folders()
+        for name, size in (read_manifest(folder / "_manifest.json") or {}).get("files", {}).items()
+    }
+    if linked := next((file for file in sizes if not run.owns(file)), None):
+        raise InputError(f"{linked} lies behind a link, so run {run.id} cannot be published. Copy the run in instead.")
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(require_intact, sizes, sizes.values()))
+
+
+def _counts(lists: dict[str, Any]) -> Pointer:
+    return {"top_n": lists["top_n"], "users": lists["users"] - lists.get("without_items", 0), "rows": lists["rows"]}
+
+
+def _point(run: RunFolder, history: Callable[[Pointer | None, str], Pointer]) -> Pointer | None:
+    """`history` gives the new pointer's `history`, and the runs that it newly marks as `rolled_back`.
+
+    Returns the pointer to another run that this replaced.
+    """
+    if not Forgotten.read(run.output).is_erased_from(run):
+        raise MccrError(f"Run {run.id} may still hold users who were just forgotten. Repeat the command.")
+    record, lists = _finished(run)
+    location, replaced, written = run.output / "latest.json", None, b""
 
     def change(content: bytes | None) -> bytes:
-        nonlocal replaced
+        nonlocal replaced, written
         try:
-            current = _parsed(content, location) if content else None
+            current = _parsed(content or b"", location)
         except DamagedFile:
-            current = None  # unreadable, so there is nothing to keep
+            current = last_pointer(run.output)
         if current and current["run"] != run.id:  # a write whose answer was lost is repeated, and finds itself
             replaced = current
-        earlier = [name for name in history(current, record["started"]) if name != run.id]
+        past = history(current, record["started"])
         pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
-        users = lists["users"] - lists.get("without_items", 0)
-        counts = {"top_n": lists["top_n"], "users": users, "rows": lists["rows"]}
-        return to_json(pointer | {"published": now(), **counts, "history": earlier[:_REMEMBERED]})
+        pointer |= {"published": now(), **_counts(lists)}
+        pointer["history"] = [name for name in past["history"] if name != run.id][:_REMEMBERED]
+        undone = (current or {}).get("rolled_back", {}) | past.get("rolled_back", {})
+        if undone := [(name, time) for name, time in undone.items() if name != run.id]:
+            pointer["rolled_back"] = dict(undone[-_REMEMBERED:])
+        written = to_json(pointer)
+        return written
 
     location.update(change)
+    try:
+        if run.record():
+            (run / "published.json").write_bytes(written)
+    except MccrError as error:
+        log.warning("the run is published, but its copy of latest.json was not written: %s", error)
     return replaced
+
+
+def recount(run: RunFolder) -> None:
+    """Bring the pointer's counts up to date, if it names this run."""
+    location, lists = run.output / "latest.json", run.lists_manifest()
+
+    def change(content: bytes | None) -> bytes:
+        current = _parsed(content or b"", location)
+        return to_json({"format": FORMAT, **current, **(_counts(lists) if lists and current["run"] == run.id else {})})
+
+    with suppress(DamagedFile):
+        if published(run.output) == run:
+            location.update(change)
 
 
 def remove_old_runs(output: Location, keep: int, files: str) -> list[str]:
     """Keep the newest runs, the published one, the one before it and those in progress. Returns the ids removed."""
     removed = []
     for run in all_runs(output)[:-keep]:
-        pointer = read_pointer(output)
-        needed = [pointer["run"], *pointer["history"][:1]] if pointer else []
-        if run.id not in needed and state_of(run, ABANDONED_SECONDS) != "running" and _withdraw(run):
+        if not (names := _names(read_pointer(output))):
+            break
+        before = next((name for name in names[1:] if RunFolder(output, name).list_folders()), None)
+        busy = any(state_of(run, ABANDONED_SECONDS, lease) == "running" for lease in (DRIVER, ERASER))
+        if run.id not in (names[0], before) and not busy and run.owns(run.root) and withdraw(run):
             run.remove(files)
             removed.append(run.id)
     return removed
 
 
-def _withdraw(run: RunFolder) -> bool:
+def withdraw(run: RunFolder) -> bool:
     """Remove the manifest of a run's lists, unless a rollback has just published them.
 
     This removes it and then reads the pointer; a rollback moves the pointer and then looks for it. So one of the two
@@ -139,8 +244,10 @@ def _withdraw(run: RunFolder) -> bool:
         content = manifest.read_bytes()
     except FileNotFoundError:
         return True
+    if not run.owns(manifest):
+        return False
     manifest.remove()
-    if published(run.output) == run:
+    if _names(last_pointer(run.output))[:1] == [run.id]:
         manifest.write_bytes(content)
         return False
     return True

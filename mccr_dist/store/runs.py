@@ -11,7 +11,9 @@ from mccr_dist.store.formats import read_manifest
 from mccr_dist.store.location import Location
 
 # What a run writes outside any stage, and writes that were cut off.
-_OWN_FILES = r"(run|status)\.json | job\.yaml | \.status\.json\.lock | (.*/)?\..*\.[0-9a-f]{8}\.partial"
+PARTIAL_FILES = r"(.*/)?\..*\.[0-9a-f]{8}\.partial"
+_OWN_FILES = rf"""(run|status|published|erasing|erased)\.json | job\.yaml | \.(status|erasing)\.json\.lock
+    | {PARTIAL_FILES}"""
 
 
 def now() -> str:
@@ -28,12 +30,24 @@ class RunFolder:
     output: Location
     id: str
 
+    def __post_init__(self) -> None:
+        if self.id in ("", ".", "..") or "/" in self.id or "\0" in self.id:
+            raise InputError(f"{self.id!r} is not a run id. Give one as `mccr runs {self.output}` prints it.")
+
     @property
     def root(self) -> Location:
         return self.output / "runs" / self.id
 
     def __truediv__(self, name: str) -> Location:
         return self.root / name
+
+    def owns(self, file: Location) -> bool:
+        """Whether a file is really in this run's folder, and not reached through a link to somewhere else."""
+        return file.is_inside(self.output / "runs")
+
+    def list_folders(self) -> list[Location]:
+        """The finished folders of users' lists. Each holds a `_manifest.json` and a file for each shard."""
+        return [folder for folder in (self / "topn",) if (folder / "_manifest.json").exists()]
 
     def record(self) -> dict[str, Any] | None:
         """When the run started and the input files that it pinned; None where there is no such run."""
@@ -48,11 +62,16 @@ class RunFolder:
     def remove(self, files: str, below: str = "") -> None:
         """Delete the run's files; `files` is the pattern of its stages'. The manifests go first and the record last,
         so that a removal that is cut short leaves nothing that looks whole, and is taken up again."""
-        pattern = re.compile(f"{files} | {_OWN_FILES}", re.VERBOSE)
-        own = [name for name in self.root.files() if name.startswith(below) and pattern.fullmatch(name)]
+        own = self.files(f"{files} | {_OWN_FILES}", below)
         for name in sorted(own, key=lambda name: (name == "run.json", not name.endswith("manifest.json"))):
             (self / name).remove()
-        (self / below).remove_empty_folders()
+        if self.owns(folder := self / below.rstrip("/") if below else self.root):
+            folder.remove_empty_folders()
+
+    def files(self, pattern: str, below: str = "") -> list[str]:
+        """The names of the run's own files that match a verbose pattern."""
+        names = filter(re.compile(pattern, re.VERBOSE).fullmatch, self.root.files())
+        return [name for name in names if name.startswith(below) and self.owns(self / name)]
 
 
 def all_runs(output: Location) -> list[RunFolder]:
@@ -63,6 +82,6 @@ def all_runs(output: Location) -> list[RunFolder]:
             record = RunFolder(output, name).record()
         except (DamagedFile, InputError):
             continue
-        if record and record.get("run") == name and "started" in record:
+        if record and record.get("run") == name and isinstance(record.get("started"), str):
             started[name] = record["started"]
     return [RunFolder(output, name) for name in sorted(started, key=started.__getitem__)]

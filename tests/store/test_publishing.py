@@ -80,7 +80,7 @@ def test_retention_spares_the_published_the_one_before_and_those_in_progress(out
 def test_retention_spares_a_run_that_a_rollback_has_just_published(output, monkeypatch):
     for run in finished_runs(output, "abc"):
         publish(run)
-    monkeypatch.setattr("mccr_dist.store.publishing.state_of", lambda run, _: rollback(output, "a") and "finished")
+    monkeypatch.setattr("mccr_dist.store.publishing.state_of", lambda run, *_: rollback(output, "a") and "finished")
     assert remove_old_runs(output, 2, RUN_FILES) == []
     assert published(output).id == "a" and published(output).lists_manifest()
 
