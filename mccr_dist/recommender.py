@@ -17,7 +17,8 @@ from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.store import Location
-from mccr_dist.store.formats import read_arrays, read_table
+from mccr_dist.store.forgotten import ERASED
+from mccr_dist.store.formats import read_arrays, read_table, reading
 from mccr_dist.store.lists import for_unknown_users, part_name, read_lists, unknown_users_error
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder
@@ -82,15 +83,17 @@ class Recommender:
             raise InputError("n must be at least 1, and unknown_users one of fallback, skip and error.")
         asked = pa.array(list(dict.fromkeys(str(user) for user in users)), pa.string())
         shards = np.unique(shard_of(hash_ids(asked), self._graph.info.shards)).tolist()
-        known = pc.is_in(asked, pa.chunked_array([self._graph.user_ids(index) for index in shards], pa.string()))
+        ids = pa.chunked_array([self._graph.user_ids(index) for index in shards], pa.string())
+        known = pc.and_(pc.is_in(asked, ids), pc.not_equal(asked, ERASED))
         unknown = asked.filter(pc.invert(known))
         if len(unknown) and unknown_users == "error":
             raise unknown_users_error(unknown, "Check the ids; they are compared as text.")
         if n <= self.top_n and self._stores_everyone:
             fallback = read_table(self._run / "fallback.parquet")
-            tables = read_lists(self._run, [part_name(index) for index in shards], asked.filter(known))
+            with reading(self._run / "topn"):
+                tables = read_lists(self._run, [part_name(index) for index in shards], asked.filter(known))
         else:
-            fallback, tables = self._score(shards, asked, n)
+            fallback, tables = self._score(shards, asked.filter(known), n)
         tables.append(for_unknown_users(fallback, unknown if unknown_users == "fallback" else unknown[:0]))
         table = pa.concat_tables(tables).filter(pc.field(columns.RANK) <= n)
         return table.take(pc.sort_indices(pc.index_in(table[columns.USER].cast(pa.string()), asked)))

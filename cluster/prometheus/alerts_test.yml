@@ -126,23 +126,41 @@ tests:
               runbook_url: docs/monitoring.md#mccrtrainingstalled
       - {eval_time: 45m, alertname: MccrTrainingStalled, exp_alerts: []}
 
-  - name: accuracy dips a little, drops, and recovers
-    interval: 5m
+  - name: accuracy dips for a night, drops for days, and recovers
+    interval: 1d
     input_series:
       - series: mccr_validation_ndcg{pipeline="a", record="last_run", system="model", cutoff="20"}
-        values: 0.2 0.19 0.16 0.2
+        values: 0.2x4 0.15 0.25 0.2x3 0.16x3 0.2x3
       - series: mccr_validation_ndcg{pipeline="a", record="last_run", system="popularity", cutoff="20"}
-        values: 0.1 0.05 0.05 0.05
+        values: 0.1x4 0.05x13
     alert_rule_test:
-      - {eval_time: 5m, alertname: MccrAccuracyDropped, exp_alerts: []}
-      - eval_time: 10m
+      - {eval_time: 5d1h, alertname: MccrAccuracyDropped, exp_alerts: []}
+      - eval_time: 13d1h
         alertname: MccrAccuracyDropped
         exp_alerts:
           - exp_labels: {pipeline: a, severity: warning}
             exp_annotations:
-              summary: NDCG@20 of a is 80% of its best in 7 days.
+              summary: NDCG@20 of a has for 3 days been 80% of its earlier mean.
               runbook_url: docs/monitoring.md#mccraccuracydropped
-      - {eval_time: 15m, alertname: MccrAccuracyDropped, exp_alerts: []}
+      - {eval_time: 17d1h, alertname: MccrAccuracyDropped, exp_alerts: []}
+
+  - name: the export stands still for a night
+    interval: 5m
+    input_series:
+      - series: mccr_check_value{pipeline="a", record="last_run", check="new_ratings"}
+        values: 120 0 90
+      - series: mccr_check_value{pipeline="a", record="last_run", check="same_ids"}
+        values: 0 0 0
+    alert_rule_test:
+      - {eval_time: 0m, alertname: MccrNoNewRatings, exp_alerts: []}
+      - eval_time: 5m
+        alertname: MccrNoNewRatings
+        exp_alerts:
+          - exp_labels: {pipeline: a, severity: warning}
+            exp_annotations:
+              summary: The last run of a found no new rating in its input.
+              runbook_url: docs/monitoring.md#mccrnonewratings
+      - {eval_time: 10m, alertname: MccrNoNewRatings, exp_alerts: []}
 
   - name: many rows are rejected one night
     interval: 5m

@@ -64,16 +64,17 @@ spec:
             summary: Training of {{ $labels.pipeline }} has made no progress for 20 minutes.
             runbook_url: docs/monitoring.md#mccrtrainingstalled
 
+        # Under a split by time, single nights scatter by a tenth and more, so means over several are compared.
         - alert: MccrAccuracyDropped
           expr: |
-            max by (pipeline) (mccr_validation_ndcg{record="last_run", system="model", cutoff="20"})
+            max by (pipeline) (avg_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[3d]))
             /
-            max by (pipeline) (max_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[7d]))
-            < 0.9
+            max by (pipeline) (avg_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[11d] offset 3d))
+            < 0.85
           labels:
             severity: warning
           annotations:
-            summary: NDCG@20 of {{ $labels.pipeline }} is {{ $value | humanizePercentage }} of its best in 7 days.
+            summary: NDCG@20 of {{ $labels.pipeline }} has for 3 days been {{ $value | humanizePercentage }} of its earlier mean.
             runbook_url: docs/monitoring.md#mccraccuracydropped
 
         - alert: MccrManyRowsRejected
@@ -83,3 +84,11 @@ spec:
           annotations:
             summary: The last run of {{ $labels.pipeline }} rejected {{ $value | humanizePercentage }} of its rows.
             runbook_url: docs/monitoring.md#mccrmanyrowsrejected
+
+        - alert: MccrNoNewRatings
+          expr: max by (pipeline) (mccr_check_value{record="last_run", check="new_ratings"}) == 0
+          labels:
+            severity: warning
+          annotations:
+            summary: The last run of {{ $labels.pipeline }} found no new rating in its input.
+            runbook_url: docs/monitoring.md#mccrnonewratings

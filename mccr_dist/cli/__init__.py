@@ -28,7 +28,8 @@ def _top(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 for _name in jobs.COMMANDS:
     app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
-for _command in (inspect, synthetic.demo, synthetic.synth, outputs.show, outputs.runs, outputs.rollback, submit):
+_OF_OUTPUTS = (outputs.show, outputs.runs, outputs.rollback, outputs.forget)
+for _command in (inspect, synthetic.demo, synthetic.synth, *_OF_OUTPUTS, submit):
     app.command()(_command)
 for _experiment in experiments.COMMANDS:
     app.command()(_experiment)

@@ -1,4 +1,4 @@
-"""`show`, `runs` and `rollback`: looking at an output folder, and repointing it."""
+"""`show`, `runs`, `rollback` and `forget`: looking at an output folder, and changing what it serves."""
 
 import json
 import sys
@@ -54,7 +54,7 @@ def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: En
     """List the runs in an output folder, oldest first."""
     from mccr_dist.pipeline.stage import STAGES
     from mccr_dist.store.lease import state_of
-    from mccr_dist.store.publishing import published
+    from mccr_dist.store.publishing import last_pointer, published, was_rolled_back
     from mccr_dist.store.runs import all_runs
 
     def readable(read: Callable[[], Any]) -> Any:
@@ -68,6 +68,7 @@ def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: En
     found, current, rows = all_runs(location), readable(lambda: published(location)), []
     if not found:
         raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
+    pointer = last_pointer(location)
     for run in found:
         metrics = readable(run.metrics) or {}
         rows.append(
@@ -79,12 +80,16 @@ def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: En
                 "ratings": metrics.get("input", {}).get("ratings"),
                 "users": metrics.get("lists", {}).get("users"),
                 "ndcg@20": metrics.get("validation", {}).get("systems", {}).get("model", {}).get("ndcg@20"),
+                "rolled_back": was_rolled_back(run, pointer),
             }
         )
     if as_json:
         print(json.dumps(rows))
-    else:
-        print_table(list(rows[0]), (list(row.values()) for row in rows))
+        return
+    for row in rows:
+        if row.pop("rolled_back") and row["state"] != "running":
+            row["state"] = "rolled_back"
+    print_table(list(rows[0]), (list(row.values()) for row in rows))
 
 
 def rollback(
@@ -93,6 +98,32 @@ def rollback(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Point latest.json at the run that was published before, or at the one named."""
+    from mccr_dist.pipeline.erasing import erase_forgotten
     from mccr_dist.store import publishing
 
-    print(f"Published run {publishing.rollback(_folder(output, endpoint_url), to).id}")
+    print(f"Published run {publishing.rollback(_folder(output, endpoint_url), to, erase_forgotten).id}")
+
+
+def forget(
+    output: options.Folder,
+    more: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", help="Further ids, after --user.")] = None,
+    user: Annotated[list[str] | None, typer.Option(metavar="ID", help="A user to forget; may be repeated.")] = None,
+    users: Annotated[str | None, typer.Option(metavar="FILE", help="A file of user ids, one a line.")] = None,
+    endpoint_url: Endpoint = None,
+) -> None:
+    """Erase users from every kept run, and keep them out of later runs. This cannot be undone."""
+    from mccr_dist.pipeline import forgetting
+    from mccr_dist.ratings import read_ids
+
+    if not (user or users) or (more and not user):
+        raise InputError("Name the users to forget with --user ID... or --users FILE.")
+    listed = read_ids(_folder(users, endpoint_url), columns.USER).to_pylist() if users else []
+    endpoint = _folder(output, endpoint_url).settings.endpoint_url
+    result = forgetting.forget(output, [*(user or ()), *(more or ()), *listed], endpoint_url=endpoint)
+    if result.not_found:
+        print(
+            f"warning: no kept run has ratings of {len(result.not_found):,} of the users, such as "
+            f"{result.not_found[0]!r}. They were erased before, or their ids are spelled otherwise in the ratings.",
+            file=sys.stderr,
+        )
+    print(f"Erased {len(result.erased):,} users; {len(result.runs):,} runs are free of all those named.")

@@ -107,9 +107,7 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            path = "input.uri" if key == "input" and isinstance(value, str) else str(key)
+            path = "input.uri" if key == "input" and isinstance(value, str | os.PathLike) else str(key)
             *sections, last = path.split(".")
             _put(merged, sections, last, value)
     return merged
@@ -128,7 +126,7 @@ def _put(settings: dict[str, Any], sections: list[str], key: str, value: Any, de
         for inner, item in value.items():
             _put(settings, [key], inner, item, depth)
     else:
-        settings[key] = value
+        settings[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

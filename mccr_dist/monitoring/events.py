@@ -1,7 +1,7 @@
 """The events that stages emit. They are plain data, so that workers can send them to the driver."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 StageName = Literal["prepare", "train", "evaluate", "recommend", "publish"]
@@ -78,9 +78,10 @@ class UsersScored:
 
 @dataclass(frozen=True)
 class Checked:
-    """Whether each quality check passed, by name."""
+    """Whether each quality check passed, by name; and for those that measure something, the figure and its limit."""
 
     passed: dict[str, bool]
+    figures: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "mccr_recommend_scored_users": ("Users scored so far.", ()),
     "mccr_recommend_fallback_ratio": ("Share of the scored users whose list is the fallback.", ()),
     "mccr_check_failed": ("1 where the quality check failed, 0 where it passed.", ("check",)),
+    "mccr_check_value": ("The figure that the quality check measured.", ("check",)),
+    "mccr_check_limit": ("The limit that the figure was held against.", ("check",)),
 }
 _FIGURES = {
     "ndcg": "mccr_validation_ndcg",
@@ -110,15 +112,18 @@ class RunMetrics:
                 self._set("mccr_checkpoint_timestamp_seconds", time.time())
             case events.Restarted(component):
                 self._restarts.labels(self._pipeline, component).inc()
-            case events.Evaluated(figures):
-                self._figures(figures)
+            case events.Evaluated(systems):
+                self._figures(systems)
             case events.UsersScored(users, fallback, total):
                 self._set("mccr_recommend_users", total)
                 self._set("mccr_recommend_scored_users", users)
                 self._set("mccr_recommend_fallback_ratio", fallback / users if users else 0)
-            case events.Checked(passed):
+            case events.Checked(passed, figures):
                 for check, ok in passed.items():
                     self._set("mccr_check_failed", not ok, check)
+                for check, (value, limit) in figures.items():
+                    self._set("mccr_check_value", value, check)
+                    self._set("mccr_check_limit", limit, check)
             case events.RunFinished(outcome, lists_time):
                 self.outcome = outcome
                 for each in get_args(events.Outcome):

@@ -9,7 +9,6 @@ from mccr_dist.engines.base import Engine
 from mccr_dist.models.base import Dataset, Which
 from mccr_dist.monitoring.events import Emit, Notice
 from mccr_dist.params.service import ParameterService
-from mccr_dist.pipeline.filters import Filters
 from mccr_dist.pipeline.reading import Reading
 from mccr_dist.store.runs import RunFolder
 
@@ -40,7 +39,6 @@ class Context:
     stop: StopRequest = field(default_factory=StopRequest)
     service: ParameterService | None = None
     reading: Reading | None = None
-    filters: Filters | None = None
     refreshes: str | None = None
     kept: tuple[Which, ...] = ("selected", "final")
 

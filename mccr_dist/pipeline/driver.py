@@ -5,24 +5,27 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.engines.start import open_engine
-from mccr_dist.errors import HeldBack, InputError, RunTaken, Stopped
+from mccr_dist.errors import DamagedFile, HeldBack, InputError, RunTaken, Stopped
 from mccr_dist.monitoring import events
 from mccr_dist.monitoring.events import Emit, Outcome
 from mccr_dist.monitoring.prometheus import exporter
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
+from mccr_dist.pipeline.erasing import erase_forgotten
 from mccr_dist.pipeline.filters import Filters, require_rankable
+from mccr_dist.pipeline.forgetting import without_forgotten
 from mccr_dist.pipeline.reading import plan_reading
 from mccr_dist.pipeline.run_state import gather_metrics
-from mccr_dist.pipeline.stage import EVALUATE, PREPARE, PUBLISH, RECOMMEND, STAGES, Stage
+from mccr_dist.pipeline.stage import EVALUATE, PREPARE, PUBLISH, RECOMMEND, STAGES, TRAIN, Stage
 from mccr_dist.store import publishing
+from mccr_dist.store.forgotten import Forgotten
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.lease import leased
 from mccr_dist.store.runs import RunFolder, new_run_id
@@ -71,6 +74,8 @@ def execute(job: Job, emit: Emit, stages: Sequence[Stage] = STAGES, refreshes: s
 
 def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | None, stop: StopRequest) -> RunResult:
     run = RunFolder(run_state.output_of(job), str(job.run_id))
+    if not run.owns(run.root):
+        raise InputError(f"{run.root} is a link, and a run stays inside its output. Use another --run-id.")
     record = run.record()
     todo = [stage for stage in stages if not stage.is_done(run)]
     for stage in STAGES[: STAGES.index(stages[0])]:
@@ -93,22 +98,27 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
     graph = GraphStore(run / "graph")
     reading = plan_reading(job, *inputs.files.values()) if PREPARE in todo else None
     require_rankable(job, reading.plan.views if reading else graph.info.views)
-    filters = Filters.read(job) if RECOMMEND in todo else None
+    forgotten = Forgotten.read(run.output)
+    may_relist = RECOMMEND in stages and (RECOMMEND in todo or run_state.awaits_publishing(run))
+    filters = Filters.read(job) if may_relist else None
 
     with leased(run) as lease, ExitStack() as stack:
         if run.record() != record:
             raise RunTaken(f"Another process has just started or removed run {run.id}. Run the command again.")
+        if filters and RECOMMEND not in todo and _withdraw_stale_lists(run, filters, emit):
+            todo = [stage for stage in stages if stage in (*todo, RECOMMEND)]
         if record is None:
             run_state.create(run, job, inputs, refreshes)
         elif todo != [PUBLISH]:
             run_state.store_job(run, job)
         emit(events.Notice(f"{'resuming' if record else 'starting'} run {run.id} in {run.output}"))
         local = LocalEngine(job, emit)
-        context = Context(job, run, graph, local, emit, stop, reading=reading, filters=filters, refreshes=refreshes)
+        context = Context(job, run, graph, local, emit, stop, reading=reading, refreshes=refreshes)
         for stage in stages:
             started = time.perf_counter()
-            if filters and stage == next(later for later in todo if later != PREPARE):
-                for warning in filters.review(graph, job.lists.unknown_users):
+            erase_forgotten(run)
+            if filters and RECOMMEND in todo and stage == next(later for later in todo if later != PREPARE):
+                for warning in filters.without(forgotten).review(graph, job.lists.unknown_users):
                     context.warn(warning)
             if stage in todo:
                 if not stage.manifest:
@@ -117,7 +127,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
                     context.engine = stack.enter_context(open_engine(job, emit))
                 emit(events.StageStarted(stage.name))
                 lease.renew()
-                stage.run(context)
+                stage.run(_context_for(stage, context))
                 if stage == PREPARE:
                     _require_read_whole(inputs, run)
             else:
@@ -128,6 +138,41 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
         if PUBLISH not in stages and todo:
             write_manifest(run / "metrics.json", gather_metrics(job, run))
     return RunResult(run.id, run.output.uri, (run / "topn").uri, run.metrics() or gather_metrics(job, run))
+
+
+def _context_for(stage: Stage, context: Context) -> Context:
+    """Keep forgotten users out of what is read, and a damaged run out of a warm start."""
+    if stage == PREPARE and context.reading and (forgotten := Forgotten.read(context.run.output)).hashes:
+        context.reading, found = without_forgotten(context.reading, forgotten, context.engine)
+        if found:
+            context.warn(f"the input still has ratings of {found:,} forgotten users, which are dropped")
+    job = context.job
+    if stage == TRAIN and job.train.warm_start and not context.refreshes and (damage := _unreadable_ids(context.run)):
+        context.warn(f"starting cold, not from the published model: {damage}")
+        return replace(
+            context, job=job.model_copy(update={"train": job.train.model_copy(update={"warm_start": False})})
+        )
+    return context
+
+
+def _unreadable_ids(run: RunFolder) -> DamagedFile | None:
+    """A warm start matches the published run's ids to this run's, on workers that could only fail."""
+    try:
+        if source := publishing.published(run.output):
+            graph = GraphStore(source / "graph")
+            graph.item_places(graph)
+            graph.all_user_ids()
+    except DamagedFile as error:
+        return error
+    return None
+
+
+def _withdraw_stale_lists(run: RunFolder, filters: Filters, emit: Emit) -> bool:
+    """Lists that wait to be published must follow the filter files as they are now."""
+    stale = (run.lists_manifest() or {}).get("filters", {}) != filters.digests() and publishing.withdraw(run)
+    if stale:
+        emit(events.Notice("a filter file has changed since the lists were written, so they are written again"))
+    return stale
 
 
 def _require_read_whole(inputs: run_state.Inputs, run: RunFolder) -> None:

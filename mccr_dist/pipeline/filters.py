@@ -1,6 +1,8 @@
 """The files that narrow who gets a list and what may be in it."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +14,10 @@ from mccr_dist.config.serving import UnknownUsers
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.registry import model_of
+from mccr_dist.pipeline.erasing import is_forgotten
 from mccr_dist.ratings import read_ids
 from mccr_dist.store import Location
+from mccr_dist.store.forgotten import Forgotten
 from mccr_dist.store.lists import typed_users, unknown_users_error
 
 
@@ -36,6 +40,21 @@ class Filters:
             if given is not None and not len(given):
                 raise InputError(f"lists.{key} names {uri}, which holds no id. Fill it, or remove the setting.")
         return found
+
+    def digests(self) -> dict[str, str]:
+        """A hash of the ids in each file that is set, by which lists that were made under other filters are known."""
+        given = {name: sorted(ids.to_pylist()) for name, ids in vars(self).items() if ids is not None}
+        return {name: hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16] for name, ids in given.items()}
+
+    def without(self, forgotten: Forgotten) -> "Filters":
+        """A forgotten user gets no list, not even the fallback."""
+        if self.users is None:
+            return self
+        return replace(self, users=self.users.filter(~is_forgotten(self.users, forgotten)))
+
+    def denied(self, graph: GraphStore) -> int:
+        """How many rated items are denied."""
+        return 0 if self.deny is None else pc.sum(pc.is_in(graph.items[columns.ITEM], self.deny)).as_py()
 
     def candidates(self, graph: GraphStore) -> np.ndarray:
         """The indices of the items that may be listed."""
@@ -73,7 +92,9 @@ class Filters:
         warnings = []
         if self.users is not None and wanted is not None and (unknown := len(self.users) - len(wanted)):
             warnings.append(f"{unknown:,} users in lists.users have no ratings; the policy for them is {policy}")
-        if self.deny and not pc.any(pc.is_in(graph.items[columns.ITEM], self.deny)).as_py():
+        if self.deny is not None and not len(self.deny):
+            warnings.append("the file of lists.deny_items holds no id, so nothing is denied")
+        elif self.deny and not self.denied(graph):
             warnings.append("no id in lists.deny_items is a rated item; check that they are spelled as in the ratings")
         return warnings
 

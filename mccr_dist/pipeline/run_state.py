@@ -10,9 +10,9 @@ from mccr_dist.config.loading import flatten, known_settings, parse_job
 from mccr_dist.config.stored import ADDED, upgraded
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
-from mccr_dist.store import Location, SourceFile, list_inputs
+from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
 from mccr_dist.store.formats import FORMAT, read_manifest, write_manifest
-from mccr_dist.store.publishing import read_pointer
+from mccr_dist.store.publishing import last_pointer, read_pointer
 from mccr_dist.store.runs import RunFolder, now
 
 # Settings that say where and how a run executes, or whether it is published. They may differ between attempts.
@@ -37,7 +37,7 @@ class Inputs:
         files = {}
         for key in ("input", "split.validation"):
             found = list_inputs(Location.of(uris[key], job.storage)) if key in uris else []
-            own = (f"{output}/runs/", f"{output}/latest.json")
+            own = (f"{output}/runs/", f"{output}/latest.json", f"{output}/{forgotten.FILE}")
             files[key] = [file for file in found if not file.location.uri.startswith(own)]
             if found and not files[key]:
                 raise InputError(f"{uris[key]} holds nothing but this job's own output. Give the ratings as {key}.")
@@ -75,6 +75,12 @@ def require_publishable(output: Location) -> None:
     """Refuse a `latest.json` of another program or a later release. One that is cut short will be replaced."""
     with suppress(DamagedFile):
         read_pointer(output)
+
+
+def awaits_publishing(run: RunFolder) -> bool:
+    """Whether the run may yet be published: it is not now, and no run that started later is."""
+    pointer = last_pointer(run.output)
+    return not pointer or (pointer["run"] != run.id and pointer["started"] <= (run.record() or {}).get("started", ""))
 
 
 def stored_settings(run: RunFolder) -> dict[str, Any]:

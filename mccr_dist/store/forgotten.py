@@ -14,6 +14,8 @@ from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder
 
 FILE = "forgotten.json"
+ERASED = ""
+"""The id of an erased user, which no rating can have. The user's index stays, so the stored weights still fit."""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.numpy
 
+from mccr_dist.columns import ITEM, RANK, SOURCE, USER
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.store.location import Location
 
@@ -87,6 +88,11 @@ def write_table(location: Location, table: pa.Table, **options: Any) -> None:
         writer.write_table(table, group_rows)
         writer.add_key_value_metadata({_CRC_KEY: _BLANK})
     location.write_bytes(_with_checksum(sink.getvalue().to_pybytes()))
+
+
+def write_lists(location: Location, table: pa.Table) -> None:
+    """A file of lists, in row groups that let one user's rows be read without the rest."""
+    write_table(location, table, row_group_size=1 << 17, use_dictionary=[USER, ITEM, RANK, SOURCE])
 
 
 def read_table(location: Location, columns: list[str] | None = None) -> pa.Table:

@@ -57,7 +57,7 @@ def last_pointer(output: Location) -> Pointer | None:
                 copies.append(_parsed(copy.read_bytes(), copy))
             elif state_of(run) == "finished" and "checks" in (run.metrics() or {}):  # the first release kept no copy
                 unmarked.append({"run": run.id, "started": (run.record() or {})["started"], "history": []})
-    return max(copies or unmarked, key=lambda copy: copy.get("published", copy["started"]), default=None)
+    return max(copies or unmarked, key=lambda copy: str(copy.get("published") or copy["started"]), default=None)
 
 
 def was_rolled_back(run: RunFolder, pointer: Pointer | None) -> bool:
@@ -181,6 +181,7 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], Pointer]) ->
 
     def change(content: bytes | None) -> bytes:
         nonlocal replaced, written
+        current: Pointer | None
         try:
             current = _parsed(content or b"", location)
         except DamagedFile:

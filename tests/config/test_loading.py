@@ -105,3 +105,48 @@ def test_a_file_that_is_no_job_is_refused(tmp_path, text, message):
 @pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: path.name)
 def test_the_example_jobs_load(path):
     assert load_job(path).input.uri
+
+
+def nested_aliases(levels):
+    return "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lists: {deny_items: a.txt}\nlists: {rank_by: aroma}", "line 2: lists is given twice"),
+        ("lists:\n  deny_items: a.txt\n  deny_items: b.txt", "line 3: deny_items is given twice"),
+        ("lists.deny_items: a.txt\nlists: {deny_items: null}", "lists.deny_items is given twice"),
+        (nested_aliases(12), "aliases expand to over"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(40)),
+            "nested over",
+        ),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000)), "nested over"),
+        ("model: &m {dim: *m}", "an alias stands inside the value that it names"),
+        ("model: " + "[" * 100_000, "nested over"),
+        ("? " + "a." * 5000 + "a\n: 1", "nested over"),
+        ("run_id: 2025-13-45", "line 1: YAML takes a value for a date.* put it in quotes"),
+        ("seed: " + "9" * 5000, "not a valid one"),
+        ("force: !!bool perhaps", "not a valid one"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_yaml_that_would_mislead_or_never_end_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        load_job(job_file(tmp_path, text))
+
+
+def test_the_same_holds_for_set_and_for_settings_from_python():
+    with pytest.raises(InputError, match=r"--set run_id cannot be used: .* put it in quotes"):
+        parse_overrides(["run_id=2025-13-45"])
+    cycle = {}
+    cycle["model"] = cycle
+    with pytest.raises(InputError, match="nested over"):
+        build_job(cycle)
+
+
+def test_plain_aliases_and_dotted_keys_beside_their_section_still_load(tmp_path):
+    text = "input: {scales: {aroma: &five [1, 5], taste: *five}}\nmodel.dim: 7\nmodel: {<<: {layers: 1}, layers: 3}"
+    job = load_job(job_file(tmp_path, text))
+    assert (job.input.scales["taste"], job.model.dim, job.model.layers) == ((1, 5), 7, 3)

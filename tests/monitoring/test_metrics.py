@@ -44,6 +44,8 @@ def value(metrics, name, **labels):
         ("mccr_recommend_fallback_ratio", {}, 0.25),
         ("mccr_check_failed", {"check": "input_size"}, 1),
         ("mccr_check_failed", {"check": "valid_lists"}, 0),
+        ("mccr_check_value", {"check": "input_size"}, 0.5),
+        ("mccr_check_limit", {"check": "input_size"}, 0.2),
         ("mccr_run_outcome", {"outcome": "published"}, 1),
         ("mccr_run_outcome", {"outcome": "failed"}, 0),
     ],

@@ -23,7 +23,7 @@ EVENTS = [
         }
     ),
     events.UsersScored(users=80, fallback=20, total=100),
-    events.Checked({"valid_lists": True, "input_size": False}),
+    events.Checked({"valid_lists": True, "input_size": False}, {"input_size": (0.5, 0.2)}),
     events.RunFinished("published"),
 ]
 

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,55 +8,161 @@ import scipy.sparse
 import yaml
 
 from mccr_dist.config.checks import CheckSettings
+from mccr_dist.config.loading import merge
 from mccr_dist.errors import HeldBack
-from mccr_dist.evaluation.checks import list_faults, run_checks
+from mccr_dist.evaluation.checks import CHECKS, list_faults, run_checks
+from mccr_dist.monitoring.events import StageStarted
+from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.ranking.ranker import Ranker
-from tests.pipeline.support import RATINGS, USERS, by_user
+from mccr_dist.ratings.synth import synthesize
+from mccr_dist.store import Location
+from mccr_dist.store.runs import RunFolder
+from tests.pipeline.support import RATINGS, USERS, Crash, by_user, crash_at
 
-
-def metrics(ndcg=0.2, popularity=0.1, users=200, ratings=1000, faults=None, preset="tuned", split="random"):
-    systems = {"model": {"ndcg@20": ndcg}, "popularity": {"ndcg@20": popularity}}
-    return {
-        "preset": preset,
-        "split": split,
-        "input": {"ratings": ratings},
-        "validation": {"users": users, "systems": systems},
-        "lists": {"users": 500, "faults": faults or {}},
-    }
+DAY = 86_400
+LARGER = synthesize(600, 400, 12_000, criteria=0)
+EASE = {"split.share": 0.3, "model": {"encoder": "ease", "l2": 50}}
+ORDINARY = {
+    "preset": "tuned",
+    "split": "random",
+    "input": {
+        "ratings": 10_000,
+        "unused": 0,
+        "users": 500,
+        "items": 200,
+        "source": {"columns": {"user": "u", "item": "i", "overall": "stars", "time": "day"}},
+        "views": {
+            "overall": {"low": 1, "high": 5, "threshold": 3, "liked": 7000},
+            "aroma": {"low": 1, "high": 5, "threshold": 3, "liked": 6000},
+        },
+        "times": {"first": 0, "last": 100 * DAY, "missing": 0},
+    },
+    "validation": {"users": 10**8, "systems": {"model": {"ndcg@20": 0.2}, "popularity": {"ndcg@20": 0.1}}},
+    "lists": {
+        **{"users": 500, "rows": 5000, "top_n": 10, "fallback": 50, "faults": {}, "change": {"new_share": 0.2}},
+        **{"filters": {"deny": "a", "allow": "b"}, "denied": 40, "listable": 100},
+        "final": {"users": 10**8, "systems": {"model": {"ndcg@20": 0.3}}},
+    },
+    "comparison": {
+        "started": 101 * DAY,
+        "settings": [],
+        "users": {"before": 100, "now": 100, "both": 100},
+        "items": {"before": 200, "now": 200, "both": 200},
+        "ratings": {"before": 1000, "now": 1000, "both": 990, "edited": 0},
+    },
+}
+MODEL, POPULARITY, TRENDING = (f"validation.systems.{name}.ndcg@20" for name in ("model", "popularity", "trending"))
+FINAL, USERS_MEASURED, ASKED = "lists.final.systems.model.ndcg@20", "validation.users", "comparison.settings"
+BY_TIME, FEW = {"split": "time"}, {USERS_MEASURED: 300}
 
 
 @pytest.mark.parametrize(
     ("name", "tonight", "before", "settings", "passed"),
     [
         ("valid_lists", {}, None, {}, True),
-        ("valid_lists", {"faults": {"gaps": 1}}, None, {}, False),
-        ("valid_lists", {"faults": {"gaps": 1}}, None, {"valid_lists": False}, None),
-        ("beats_popularity", {"ndcg": 0.1}, None, {}, True),
-        ("beats_popularity", {"ndcg": 0.099}, None, {}, False),
-        ("beats_popularity", {"ndcg": 0.099, "users": 199}, None, {}, None),
-        ("beats_popularity", {"ndcg": 0.099}, None, {"min_popularity_ratio": 0.9}, True),
-        ("beats_popularity", {"ndcg": 0.099}, None, {"min_popularity_ratio": None}, None),
-        ("accuracy_held", {"ndcg": 0.171}, {}, {}, True),
-        ("accuracy_held", {"ndcg": 0.169}, {}, {}, False),
-        ("accuracy_held", {"ndcg": 0.169}, None, {}, None),
-        ("accuracy_held", {"ndcg": 0.169, "users": 199}, {}, {}, None),
-        ("accuracy_held", {"ndcg": 0.169}, {"users": 199}, {}, None),
-        ("accuracy_held", {"ndcg": 0.169}, {"preset": "paper"}, {}, None),
-        ("accuracy_held", {"ndcg": 0.169}, {"split": "time"}, {}, None),
-        ("accuracy_held", {"ndcg": 0.169}, {}, {"max_accuracy_drop": 0.2}, True),
-        ("accuracy_held", {"ndcg": 0.169}, {}, {"max_accuracy_drop": None}, None),
-        ("input_size", {"ratings": 800}, {}, {}, True),
-        ("input_size", {"ratings": 799}, {"preset": "paper"}, {}, False),
-        ("input_size", {"ratings": 799}, None, {}, None),
-        ("input_size", {"ratings": 799}, {}, {"max_input_shrink": 0.3}, True),
-        ("input_size", {"ratings": 799}, {}, {"max_input_shrink": None}, None),
+        ("valid_lists", {"lists.faults.gaps": 1}, None, {}, False),
+        ("valid_lists", {"lists.rows": 0}, None, {}, False),
+        ("beats_popularity", {MODEL: 0.1}, None, {}, True),
+        ("beats_popularity", {MODEL: 0.099}, None, {}, False),
+        ("beats_popularity", {MODEL: 0.099}, None, {"min_popularity_ratio": 0.9}, True),
+        ("beats_popularity", {TRENDING: 0.21}, None, {}, False),
+        ("beats_popularity", {MODEL: 0.07, **FEW}, None, {}, True),
+        ("beats_popularity", {MODEL: 0.06, **FEW}, None, {}, False),
+        ("beats_popularity", {MODEL: 0, USERS_MEASURED: 199}, None, {}, None),
+        ("beats_popularity", {USERS_MEASURED: 100}, {USERS_MEASURED: 200}, {}, True),
+        ("beats_popularity", {USERS_MEASURED: 99}, {USERS_MEASURED: 200}, {}, False),
+        ("beats_popularity", {USERS_MEASURED: 99}, {USERS_MEASURED: 199}, {}, None),
+        (
+            "beats_popularity",
+            {USERS_MEASURED: 9},
+            {USERS_MEASURED: 150, "checks.beats_popularity.passed": 1},
+            {},
+            False,
+        ),
+        ("beats_popularity", {USERS_MEASURED: 0, ASKED: ["split.share"]}, {}, {}, None),
+        ("accuracy_held", {MODEL: 0.171}, {}, {}, True),
+        ("accuracy_held", {MODEL: 0.169}, {}, {}, False),
+        ("accuracy_held", {MODEL: 0.169}, None, {}, None),
+        ("accuracy_held", {MODEL: 0.11, **FEW}, FEW, {}, True),
+        ("accuracy_held", {MODEL: 0.1, **FEW}, FEW, {}, False),
+        ("accuracy_held", {MODEL: 0.1, POPULARITY: 0.05, **BY_TIME}, BY_TIME, {}, True),
+        ("accuracy_held", {MODEL: 0.1, POPULARITY: 0.09, **BY_TIME}, BY_TIME, {}, False),
+        ("accuracy_held", {POPULARITY: 0.19, **BY_TIME}, BY_TIME, {}, True),
+        ("accuracy_held", {MODEL: 0.1, POPULARITY: 0.05}, {}, {}, False),
+        ("accuracy_held", {USERS_MEASURED: 99}, {}, {}, False),
+        ("accuracy_held", {MODEL: 0.169}, {USERS_MEASURED: 199}, {}, None),
+        ("accuracy_held", {MODEL: 0.169}, {"preset": "paper"}, {}, None),
+        ("accuracy_held", {}, BY_TIME, {}, False),
+        ("accuracy_held", {ASKED: ["split.kind"]}, BY_TIME, {}, None),
+        ("accuracy_held", {MODEL: 0.169}, {}, {"max_accuracy_drop": 0.2}, True),
+        ("final_model", {FINAL: 0.181}, None, {}, True),
+        ("final_model", {FINAL: 0.179}, None, {}, False),
+        ("input_size", {"input.ratings": 8000}, {}, {}, True),
+        ("input_size", {"input.ratings": 7999}, {"preset": "paper"}, {}, False),
+        ("input_size", {"input.items": 159}, {}, {}, False),
+        ("input_size", {"input.ratings": 7999}, {}, {"max_input_shrink": 0.3}, True),
+        ("input_growth", {"input.ratings": 15_000}, {}, {}, True),
+        ("input_growth", {"input.ratings": 15_001}, {}, {}, False),
+        ("input_growth", {"input.ratings": 600}, {"input.ratings": 100}, {}, True),
+        ("new_ratings", {"comparison.ratings.both": 1000}, {}, {}, True),
+        ("new_ratings", {}, {}, {"min_new_ratings": 100}, True),
+        ("new_ratings", {}, {}, {"min_new_ratings": 101}, False),
+        ("same_columns", {"input.source.columns.overall": "rating"}, {}, {}, True),
+        ("same_columns", {"input.source.columns.time": None}, {}, {}, False),
+        ("same_columns", {"input.views.aroma.liked": 0}, {}, {}, False),
+        ("same_columns", {"input.views.aroma.liked": 0, ASKED: ["input.criteria"]}, {}, {}, None),
+        ("same_scales", {"input.views.overall.low": 0.5}, {}, {}, True),
+        ("same_scales", {"input.views.aroma.high": 10}, {}, {}, False),
+        ("same_scales", {"input.views.aroma.high": 10, ASKED: ["input.scales.aroma"]}, {}, {}, None),
+        ("like_share", {"input.views.overall.liked": 6010}, {}, {}, True),
+        ("like_share", {"input.views.aroma.liked": 7010}, {}, {}, False),
+        ("like_share", {"input.views.aroma": {"liked": 3000, "threshold": 3.5}}, {}, {}, True),
+        ("same_ids", {"comparison.users.both": 91}, {}, {}, True),
+        ("same_ids", {"comparison.items.both": 179}, {}, {}, False),
+        ("same_ids", {"comparison.users.now": 140}, {}, {}, True),
+        ("same_ratings", {"comparison.ratings.both": 899}, {}, {}, False),
+        ("same_ratings", {"comparison.ratings.edited": 100}, {}, {}, False),
+        (
+            "same_ratings",
+            {"comparison.ratings.both": 850, "input.times": {"first": 94 * DAY, "last": 101 * DAY}},
+            {"input.times.first": 93 * DAY},
+            {},
+            True,
+        ),
+        ("same_times", {"input.times.last": 98 * DAY}, {}, {}, True),
+        ("same_times", {"input.times.last": 97 * DAY}, {}, {}, False),
+        ("same_times", {"input.times.last": 10**15}, {}, {}, False),
+        ("same_times", {"input.times.missing": 1001}, {}, {}, False),
+        ("same_times", {"input.times": None}, {}, {}, False),
+        ("same_times", {}, {"input.times": None}, {}, None),
+        ("fallback_share", {"lists.fallback": 99}, {}, {}, True),
+        ("fallback_share", {"lists.fallback": 101}, {}, {}, False),
+        ("list_count", {"lists.users": 400, "lists.rows": 4000}, {}, {}, True),
+        ("list_count", {"lists.users": 399}, {}, {}, False),
+        ("list_count", {"lists.rows": 3999}, {}, {}, False),
+        ("list_count", {"lists.rows": 2500, "lists.top_n": 5}, {}, {}, True),
+        ("list_turnover", {"lists.change.new_share": 0.75}, {}, {}, True),
+        ("list_turnover", {"lists.change.new_share": 0.76}, {}, {}, False),
+        ("list_turnover", {"lists.change.new_share": 0.9}, {"input.times.last": 93 * DAY}, {}, True),
+        ("list_turnover", {"lists.change.new_share": 0.9, ASKED: ["lists.rank_by"]}, {}, {}, None),
+        ("item_filters", {"lists.denied": 20}, {}, {}, True),
+        ("item_filters", {"lists.denied": 19}, {}, {}, False),
+        ("item_filters", {"lists.listable": 49}, {}, {}, False),
+        ("item_filters", {"lists.denied": 1}, {"lists.denied": 5}, {}, True),
+        ("item_filters", {"lists.denied": 0}, {"lists.denied": 1}, {}, False),
     ],
 )
 def test_each_check_at_its_default_limit_and_with_its_setting(name, tonight, before, settings, passed):
-    previous = None if before is None else metrics(**before)
-    checks = run_checks(metrics(**tonight), previous, CheckSettings(**settings))
-    assert checks.pop(name).passed is passed
-    assert all(check.passed is not False for check in checks.values())
+    metrics, previous = merge(ORDINARY, tonight), None if before is None else merge(ORDINARY, before)
+    assert run_checks(metrics, previous, CheckSettings(**settings))[name].passed is passed
+    setting = CHECKS[name].setting
+    off = CheckSettings(**{setting: False if getattr(CheckSettings(), setting) is True else None})
+    assert run_checks(metrics, previous, off)[name].passed is None
+
+
+def test_an_ordinary_night_passes_every_check_and_each_has_its_own_setting():
+    assert {check.passed for check in run_checks(ORDINARY, ORDINARY, CheckSettings()).values()} == {True}
+    assert sorted(rule.setting for rule in CHECKS.values()) == sorted(CheckSettings.model_fields.keys() - {"min_users"})
 
 
 @pytest.mark.parametrize(
@@ -102,18 +209,37 @@ def test_damage_to_the_published_run_turns_off_no_check(second_night, damaged):
         second_night.export(RATINGS[::2]).refresh()
 
 
-def test_a_model_that_ranks_backwards_fails_both_accuracy_checks_and_invalid_lists_theirs(second_night, monkeypatch):
+def test_a_model_that_ranks_backwards_fails_both_accuracy_checks_and_invalid_lists_theirs(night, monkeypatch):
+    night.export(LARGER).run("first", **EASE)
     personal = Ranker._personal
 
     def worst_first(ranker, audience, n):
+        if not ranker.model.head_size:  # a baseline
+            return personal(ranker, audience, n)
         scores, items = personal(ranker, audience, len(ranker.candidates))
         order = np.argsort(np.where(items < 0, np.inf, scores), axis=1)[:, :n]
         return np.take_along_axis(scores, order, 1), np.take_along_axis(items, order, 1)
 
     monkeypatch.setattr(Ranker, "_personal", worst_first)
-    with pytest.raises(HeldBack, match=r"valid_lists: .*scores out of order; beats_popularity: .*; accuracy_held: "):
-        second_night.refresh(**{"checks.min_users": 10})
-    assert second_night.published() == "first"
+    with pytest.raises(HeldBack, match=r"valid_lists: .*scores out of order.*; beats_popularity: .*; accuracy_held: "):
+        night.refresh()
+    assert night.published() == "first"
+
+
+def test_a_broken_final_model_is_held_back_though_the_selected_one_is_sound(night):
+    night.export(LARGER)
+    settings = {"item_item.enabled": False, "split.share": 0.3, "train.max_steps": 2, "train.min_steps": 2}
+    assert night.run("sound", **settings).metrics["checks"]["final_model"]["passed"]
+    with pytest.raises(Crash):
+        night.run("broken", crash_at(StageStarted, stage="evaluate"), **settings)
+    models, rng = ModelStore(RunFolder(Location.of(night.output), "broken")), np.random.default_rng(0)
+    info = models.info()
+    shuffled = {name: rng.permutation(array) for name, array in models.weights("final", info).items()}
+    models.commit(replace(info, files=info.files | models.write("final", shuffled)))
+
+    with pytest.raises(HeldBack, match="final_model: the final model's NDCG@20") as held:
+        night.run("broken", **settings)
+    assert "accuracy_held" not in str(held.value) and night.published() == "sound"
 
 
 def test_how_much_the_lists_changed_is_recorded(second_night, first_night):

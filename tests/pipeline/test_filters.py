@@ -3,7 +3,8 @@ import pyarrow.compute as pc
 import pytest
 
 from mccr_dist import Recommender
-from mccr_dist.errors import InputError
+from mccr_dist.errors import HeldBack, InputError
+from mccr_dist.monitoring.events import StageStarted
 from tests.pipeline.support import ITEMS, RATINGS, TOP_N, by_user
 
 
@@ -35,7 +36,7 @@ def test_a_filtered_list_is_the_best_n_of_what_remains(second_night, ranking):
 
 def test_too_few_items_make_short_lists_that_are_not_padded(second_night):
     allowed = {"i3", "i4", "i5"}
-    second_night.refresh(**id_file(second_night, "allow_items", allowed))
+    second_night.refresh(**id_file(second_night, "allow_items", allowed), force=True)
     lists = by_user(second_night.lists())
     for user, rated in by_user(RATINGS).items():
         assert sorted(lists.get(user, [])) == sorted(allowed - set(rated))
@@ -43,7 +44,7 @@ def test_too_few_items_make_short_lists_that_are_not_padded(second_night):
 
 def test_a_user_who_rated_every_allowed_item_has_no_rows_and_is_not_counted(second_night):
     item = by_user(RATINGS)["u3"][0]
-    lists = second_night.refresh(**id_file(second_night, "allow_items", [item])).metrics["lists"]
+    lists = second_night.refresh(**id_file(second_night, "allow_items", [item]), force=True).metrics["lists"]
     assert "u3" not in by_user(second_night.lists())
     assert lists["without_items"] == RATINGS["item_id"].to_pylist().count(item)
 
@@ -52,7 +53,8 @@ def test_a_user_who_rated_every_allowed_item_has_no_rows_and_is_not_counted(seco
 def test_a_file_of_users_and_the_policy_for_unknown_ones(second_night, first_night, policy):
     night, everyone = second_night, by_user(first_night.lists())
     users = id_file(night, "users", ["u3", "u4", "u3", "a stranger"])
-    assert night.refresh(**users, **{"lists.unknown_users": policy}).metrics["lists"]["unknown_users"] == 1
+    result = night.refresh(**users, **{"lists.unknown_users": policy}, force=True)
+    assert result.metrics["lists"]["unknown_users"] == 1
     assert f"1 users in lists.users have no ratings; the policy for them is {policy}" in night.said(warnings_only=True)
     stranger = night.lists().filter(pc.field("user_id") == "a stranger")
     known = night.lists().filter(pc.field("user_id") != "a stranger")
@@ -94,3 +96,39 @@ def test_a_deny_file_that_matches_nothing_is_a_warning(second_night, first_night
     second_night.refresh(**id_file(second_night, "deny_items", ["I3"]))
     assert "no id in lists.deny_items is a rated item" in second_night.said(warnings_only=True)
     assert second_night.lists().equals(first_night.lists())
+
+
+def listed(night):
+    return set(night.lists()["item_id"].to_pylist())
+
+
+@pytest.mark.parametrize("left", [[], ["I3"]], ids=["emptied", "respelled"])
+def test_a_deny_file_that_no_longer_denies_holds_the_run_back(second_night, left):
+    night, item = second_night, min(listed(second_night))
+    night.refresh("denying", **id_file(night, "deny_items", [item]))
+    with pytest.raises(HeldBack, match=r"item_filters: by lists\.deny_items, 0 rated items are denied against 1"):
+        night.refresh(**id_file(night, "deny_items", left))
+    assert night.published() == "denying" and item not in listed(night)
+
+
+def test_a_deny_file_that_is_edited_before_force_is_obeyed(second_night):
+    night = second_night.export(RATINGS[:1000])
+    settings = id_file(night, "deny_items", ["i0"])
+    with pytest.raises(HeldBack):
+        night.run("held", **settings)
+    item = Recommender.load(night.output, "held").recommend("u3")["item_id"][0].as_py()
+    night.run("held", **id_file(night, "deny_items", ["i0", item]), force=True)
+    assert night.stages() == ["recommend", "publish"] and night.published() == "held" and item not in listed(night)
+
+    before = night.lists()
+    night.run("held", **id_file(night, "deny_items", ["i0"]))
+    assert night.stages() == ["publish"] and night.lists().equals(before)
+
+
+def test_a_deny_file_that_is_edited_during_training_is_obeyed(night, first_night):
+    item = min(listed(first_night))
+    night.run(
+        watch=lambda event: event == StageStarted("evaluate") and id_file(night, "deny_items", [item]),
+        **id_file(night, "deny_items", []),
+    )
+    assert "holds no id" in night.said(warnings_only=True) and item not in listed(night)

@@ -9,25 +9,28 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist import columns
 from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.evaluation.bias import criterion_classes
 from mccr_dist.evaluation.checks import list_faults
+from mccr_dist.evaluation.checks.accuracy import FIGURE
 from mccr_dist.evaluation.tally import ListTally
 from mccr_dist.monitoring.events import UsersScored
 from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.filters import Filters
 from mccr_dist.pipeline.model_store import ModelStore
-from mccr_dist.pipeline.scoring import load_ranker
+from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.pipeline.stage import RECOMMEND
 from mccr_dist.ranking.list_tables import fallback_table, personal_table
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import UserBatch
-from mccr_dist.store.formats import write_arrays, write_manifest, write_table
+from mccr_dist.store.forgotten import ERASED, Forgotten
+from mccr_dist.store.formats import write_arrays, write_lists, write_manifest, write_table
 from mccr_dist.store.lists import for_unknown_users, part_name
 from mccr_dist.store.runs import RunFolder
 
-_GROUP_ROWS = 1 << 17
+# Enough to tell a broken final model from a sound one, at a small part of the stage's cost.
+_FINAL_USERS = 2000
 
 
 @dataclass(frozen=True)
@@ -40,18 +43,20 @@ class _Written:
 
 
 def recommend(context: Context) -> None:
-    started, filters = time.perf_counter(), context.filters
-    assert filters is not None
+    started = time.perf_counter()
     job, run, graph, models = context.job, context.run, context.graph, ModelStore(context.run)
+    given = Filters.read(job)  # only now, since the files may have been edited while the model trained
+    filters = given.without(Forgotten.read(run.output))
     candidates = filters.candidates(graph)
     wanted, unknown = filters.audience(graph, job.lists.unknown_users)
     ranker = load_ranker(models, models.info(), context.dataset("final"), job.lists, context.service)
+    final = _measure_final(context, ranker)
     ranker = replace(ranker, candidates=candidates)
     write_arrays(run / "candidates.safetensors", {"items": candidates})
     fallback = fallback_table(graph, ranker, job.top_n)
     write_table(run / "fallback.parquet", fallback)
 
-    total = graph.info.users if wanted is None else len(wanted) + len(unknown)
+    total = graph.info.users - _erased(run, graph) if wanted is None else len(wanted) + len(unknown)
     run.remove(RECOMMEND.files, "topn/")
     files, counts, faults = {}, Counter[str](), Counter[str]()
     tally: ListTally | None = None
@@ -75,6 +80,10 @@ def recommend(context: Context) -> None:
         **{name: counts[name] for name in ("users", "rows", "fallback", "without_items")},
         "everyone": wanted is None,
         "unknown_users": 0 if filters.users is None or wanted is None else len(filters.users) - len(wanted),
+        "filters": given.digests(),
+        "listable": len(candidates),
+        "denied": filters.denied(graph),
+        "final": final,
         "faults": dict(faults),
         "exposure": tally.figures(ratings),
         **tally.bias_metrics(ratings, criteria),
@@ -85,19 +94,31 @@ def recommend(context: Context) -> None:
     write_manifest(run / "topn/_manifest.json", manifest)
 
 
+def _measure_final(context: Context, ranker: Ranker) -> dict[str, Any]:
+    """The very ranker that makes the lists, given the training rows of some users and asked for the validation rows."""
+    rankers = {"model": ranker}
+    if ranker.item_item_weight and not ranker.view:
+        rankers["without_item_item"] = replace(ranker, item_item_weight=0)
+    tallies = measure(rankers, context.dataset("selected"), min(context.job.evaluation.max_users, _FINAL_USERS))
+    return {"users": tallies["model"].users, "systems": {name: {FIGURE: one.ndcg} for name, one in tallies.items()}}
+
+
+def _erased(run: RunFolder, graph: GraphStore) -> int:
+    return pc.sum(pc.equal(graph.all_user_ids(), ERASED)).as_py() if (run / "erased.json").exists() else 0
+
+
 def _write_shard(
     index: int, run: RunFolder, ranker: Ranker, n: int, wanted: pa.Array | None, unknown: pa.Array, fallback: pa.Table
 ) -> _Written:
     graph = GraphStore(run / "graph")
     ids, users = graph.user_ids(index), UserBatch.of(graph, index, with_validation=True)
-    if wanted is not None:
-        users = users[np.flatnonzero(pc.is_in(ids, wanted).to_numpy(zero_copy_only=False))]
+    if (chosen := pc.not_equal(ids, ERASED) if wanted is None else pc.is_in(ids, wanted)).false_count:
+        users = users[np.flatnonzero(chosen.to_numpy(zero_copy_only=False))]
     table, lists = personal_table(ranker, users, ids, n)
     unknown = unknown.filter(shard_of(hash_ids(unknown), graph.info.shards) == index)
     table = pa.concat_tables([table, for_unknown_users(fallback, unknown)])
     location = run / f"topn/{part_name(index)}"
-    repeating = [columns.USER, columns.ITEM, columns.RANK, columns.SOURCE]
-    write_table(location, table, row_group_size=_GROUP_ROWS, use_dictionary=repeating)
+    write_lists(location, table)
 
     return _Written(
         location.size(),

@@ -1,0 +1,60 @@
+"""What must hold before a run is published."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mccr_dist.config.checks import CheckSettings
+from mccr_dist.evaluation.checks import accuracy, lists, ratings
+from mccr_dist.evaluation.checks.base import Check, Evidence, Metrics
+from mccr_dist.evaluation.checks.lists import list_faults
+
+__all__ = ["CHECKS", "Check", "Metrics", "list_faults", "run_checks"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`judge` is given the value of the `setting`. A rule that `compares` needs a published run."""
+
+    judge: Callable[[Evidence, Any], Check]
+    setting: str
+    compares: bool = True
+
+
+CHECKS = {
+    "valid_lists": Rule(lists.valid_lists, "valid_lists", compares=False),
+    "beats_popularity": Rule(accuracy.beats_popularity, "min_popularity_ratio", compares=False),
+    "accuracy_held": Rule(accuracy.accuracy_held, "max_accuracy_drop"),
+    "final_model": Rule(accuracy.final_model, "min_final_ratio", compares=False),
+    "input_size": Rule(ratings.input_size, "max_input_shrink"),
+    "input_growth": Rule(ratings.input_growth, "max_input_growth"),
+    "new_ratings": Rule(ratings.new_ratings, "min_new_ratings"),
+    "same_columns": Rule(ratings.same_columns, "same_columns"),
+    "same_scales": Rule(ratings.same_scales, "max_scale_change"),
+    "like_share": Rule(ratings.like_share, "max_like_change"),
+    "same_ids": Rule(ratings.same_ids, "max_id_change"),
+    "same_ratings": Rule(ratings.same_ratings, "max_rating_change"),
+    "same_times": Rule(ratings.same_times, "max_time_shift_days"),
+    "fallback_share": Rule(lists.fallback_share, "max_fallback_rise"),
+    "list_count": Rule(lists.list_count, "max_list_shrink"),
+    "list_turnover": Rule(lists.list_turnover, "max_list_turnover"),
+    "item_filters": Rule(lists.item_filters, "max_filter_shrink"),
+}
+
+
+def run_checks(metrics: Metrics, previous: Metrics | None, settings: CheckSettings) -> dict[str, Check]:
+    """`previous` are the published run's metrics."""
+    evidence = Evidence(metrics, previous or {}, settings)
+    return {name: _verdict(rule, evidence) for name, rule in CHECKS.items()}
+
+
+def _verdict(rule: Rule, evidence: Evidence) -> Check:
+    setting = getattr(evidence.settings, rule.setting)
+    if setting is None or setting is False:
+        return Check(None, "turned off")
+    if rule.compares and not evidence.before:
+        return Check(None, "no published run to compare with")
+    check = rule.judge(evidence, setting)
+    if check.value is None or setting is True:
+        return check
+    return replace(check, detail=f"{check.detail} (checks.{rule.setting} is {setting:g})")

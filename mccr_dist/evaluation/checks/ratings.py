@@ -1,0 +1,149 @@
+"""Checks of the input against the published run's.
+
+An ordinary night adds some ratings, deletes or edits a few, and perhaps drops the oldest. Anything else is suspect.
+"""
+
+from datetime import UTC, datetime
+
+from mccr_dist import columns
+from mccr_dist.evaluation.checks.base import NOT_COMPARED, Check, Evidence, counts, fall, worst
+
+DAY = 86_400
+# A site that has just opened may double in a night, by a few ratings.
+_SMALL_GROWTH = 500
+_MAX_UNTIMED_RISE = 0.1
+
+
+def input_size(evidence: Evidence, limit: float) -> Check:
+    now, before = evidence.now["input"], evidence.before["input"]
+    findings = [
+        (fall(now[name], before[name]), f"the input has {counts(now[name], before[name], name)}")
+        for name in ("ratings", "users", "items")
+    ]
+    return worst(findings[:1] if findings[0][0] > limit else findings, limit)
+
+
+def input_growth(evidence: Evidence, limit: float) -> Check:
+    now, before = evidence.now["input"]["ratings"], evidence.before["input"]["ratings"]
+    allowed = max(limit, _SMALL_GROWTH / before)
+    return worst([(-fall(now, before), f"the input has {counts(now, before, 'ratings')}")], allowed)
+
+
+def count_new(evidence: Evidence) -> int | None:
+    """About how many ratings were added or edited; None where that is not known."""
+    now, before, pairs = evidence.now["input"], evidence.before["input"], evidence.comparison.get("ratings")
+    if not pairs:
+        return None
+    sampled = (pairs["now"] - pairs["both"] + pairs["edited"]) * now["ratings"] / max(pairs["now"], 1)
+    later = all(times := (now.get("times"), before.get("times"))) and times[0]["last"] > times[1]["last"]
+    return max(round(sampled), now["ratings"] - before["ratings"], int(later))
+
+
+def new_ratings(evidence: Evidence, least: int) -> Check:
+    if (found := count_new(evidence)) is None:
+        return NOT_COMPARED
+    return Check(found >= least, f"about {found:,} ratings are new since the published run", found, least)
+
+
+def same_columns(evidence: Evidence, _: bool) -> Check:
+    if skipped := evidence.asked_for("input.columns", "input.criteria"):
+        return skipped
+    now, before = (
+        {role for role, name in metrics["input"]["source"]["columns"].items() if name is not None}
+        | {view for view, found in metrics["input"]["views"].items() if view != columns.OVERALL and found["liked"]}
+        for metrics in (evidence.now, evidence.before)
+    )
+    lost = sorted(before - now)
+    detail = f"the input has lost {', '.join(lost)}" if lost else "the input has every column of the published run"
+    return Check(not lost, detail, len(lost), 0)
+
+
+def _shared_views(evidence: Evidence) -> list[tuple[str, dict, dict]]:
+    before = evidence.before["input"]["views"]
+    return [(name, view, before[name]) for name, view in evidence.now["input"]["views"].items() if name in before]
+
+
+def same_scales(evidence: Evidence, limit: float) -> Check:
+    findings = [
+        (
+            max(abs(now[end] - before[end]) for end in ("low", "high")) / (before["high"] - before["low"] or 1),
+            f"{name} is rated {now['low']:g} to {now['high']:g}, and was {before['low']:g} to {before['high']:g}",
+        )
+        for name, now, before in _shared_views(evidence)
+    ]
+    return evidence.asked_for("input.scales", "input.columns", "input.not_rated") or worst(findings, limit)
+
+
+def like_share(evidence: Evidence, limit: float) -> Check:
+    findings = []
+    for name, *views in _shared_views(evidence):
+        now, before = (
+            view["liked"] / (metrics["input"]["ratings"] - metrics["input"]["unused"])
+            for view, metrics in zip(views, (evidence.now, evidence.before), strict=True)
+        )
+        # A criterion that is cut at its median gains or loses a whole step of its scale when the median moves.
+        if name == columns.OVERALL or views[0]["threshold"] == views[1]["threshold"]:
+            findings.append((abs(now - before), f"{now:.0%} of the ratings like {name}, against {before:.0%} before"))
+    keys = ("graph.thresholds", "graph.criteria_threshold", "input.scales", "input.columns", "input.not_rated")
+    return evidence.asked_for(*keys) or worst(findings, limit)
+
+
+def _aged_out(evidence: Evidence) -> float:
+    """The share of the published run's period that an export of the last so many days has left behind."""
+    now, before = (metrics["input"].get("times") for metrics in (evidence.now, evidence.before))
+    if not now or not before:
+        return 0
+    slid = min(now["first"] - before["first"], now["last"] - before["last"])
+    return min(max(slid, 0) / max(before["last"] - before["first"], 1), 0.5)
+
+
+def _replaced(overlap: dict[str, int]) -> float:
+    """The share of the smaller set that the other lacks, so that neither growth nor shrinking counts."""
+    smaller = min(overlap["now"], overlap["before"])
+    return 1 - overlap["both"] / smaller if smaller else 0
+
+
+def same_ids(evidence: Evidence, limit: float) -> Check:
+    findings = []
+    for side in ("users", "items"):
+        if (overlap := evidence.comparison.get(side)) is None:
+            return NOT_COMPARED
+        share = _replaced(overlap)
+        findings.append((share, f"{share:.0%} of the {side[:-1]} ids have been replaced by others"))
+    return worst(findings, limit + _aged_out(evidence))
+
+
+def same_ratings(evidence: Evidence, limit: float) -> Check:
+    if (pairs := evidence.comparison.get("ratings")) is None:
+        return NOT_COMPARED
+    replaced, edited = _replaced(pairs), pairs["edited"] / max(pairs["both"], 1)
+    findings = [(replaced, f"{replaced:.0%} of the pairs of user and item have been replaced by others")]
+    if not evidence.asked_for("input", "graph.thresholds", "graph.criteria_threshold"):
+        findings.append((edited, f"{edited:.0%} of the earlier ratings now have another value or time"))
+    return worst(findings, limit + _aged_out(evidence))
+
+
+def same_times(evidence: Evidence, days: float) -> Check:
+    new, old = evidence.now["input"], evidence.before["input"]
+    now, before = new.get("times"), old.get("times")
+    if skipped := evidence.asked_for("input.columns", "input.date_format"):
+        return skipped
+    if not before:
+        return Check(None, "the published run has no times")
+    if not now:
+        return Check(False, "the ratings have no times, and those of the published run had")
+    untimed, earlier = now["missing"] / new["ratings"], before["missing"] / old["ratings"]
+    if untimed > earlier + _MAX_UNTIMED_RISE:
+        return Check(False, f"{untimed:.0%} of the ratings have no time, against {earlier:.0%} before")
+    detail = f"the newest rating is of {_date(now['last'])}, and that of the published run of {_date(before['last'])}"
+    findings = [((before["last"] - now["last"]) / DAY, detail)]
+    if (started := evidence.comparison.get("started")) and before["last"] <= started:
+        findings.append(((now["last"] - started) / DAY, f"{detail}, so it lies in the future"))
+    return worst(findings, days)
+
+
+def _date(seconds: float) -> str:
+    try:
+        return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d}"
+    except (ValueError, OverflowError):
+        return f"Unix time {seconds:g}"

@@ -1,0 +1,104 @@
+"""Forgetting users: erasing them from every kept run, and keeping them out of the runs to come."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+
+from mccr_dist import columns, ratings
+from mccr_dist.config.storage import StorageSettings
+from mccr_dist.data.ids import hash_ids
+from mccr_dist.engines.base import Engine
+from mccr_dist.errors import DamagedFile, InputError, MccrError, RunTaken
+from mccr_dist.pipeline.erasing import erase_forgotten, is_forgotten
+from mccr_dist.pipeline.reading import Reading
+from mccr_dist.pipeline.run_state import require_publishable
+from mccr_dist.store import Location
+from mccr_dist.store.forgotten import ERASED, Forgotten
+from mccr_dist.store.lease import state_of
+from mccr_dist.store.runs import RunFolder
+
+
+@dataclass(frozen=True)
+class ForgetResult:
+    """What `forget` did.
+
+    Attributes:
+        runs: The ids of the runs that are now free of the users.
+        erased: The users whose ratings it found and erased.
+        not_found: The others, who were erased before or never had a rating. Later runs leave them out too.
+    """
+
+    runs: list[str]
+    erased: list[str]
+    not_found: list[str]
+
+
+def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url: str | None = None) -> ForgetResult:
+    """Erase users from every run of an output, and keep them out of later runs. It is safe to interrupt and repeat.
+
+    Args:
+        output: A job's output folder, local or `s3://`.
+        users: One user id, or several. They are compared as text.
+        endpoint_url: A custom S3 endpoint.
+
+    Returns:
+        The runs that were dealt with, and which of the users they held.
+
+    Raises:
+        InputError: No user is given, or the folder holds no run.
+        MccrError: A run is in progress, damaged or behind a link. The other runs are done; repeat the call for it.
+    """
+    given = [users] if isinstance(users, str) or not isinstance(users, Iterable) else users
+    ids = list(dict.fromkeys(str(user).strip() for user in given))
+    if not ids or ERASED in ids:
+        raise InputError("Give the users to forget, each with an id that is not empty.")
+    location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
+    require_publishable(location)
+    if not _kept_runs(location):
+        raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
+    Forgotten.add(location, hash_ids(pa.array(ids)).tolist())
+
+    done, found, problems = [], set[str](), []
+    for run in _kept_runs(location):
+        if not run.owns(run.root):
+            problems.append(f"{run.root} is a link, which is not followed. Copy the run in, or remove the link.")
+        elif state_of(run) == "running":
+            problems.append(f"Run {run.id} is in progress, and will not publish them. Repeat this when it has ended.")
+        else:
+            try:
+                found |= erase_forgotten(run)
+                done.append(run.id)
+            except (DamagedFile, RunTaken) as error:
+                problems.append(str(error))
+    if problems:
+        raise MccrError(
+            f"The users are erased from {len(done)} of {len(done) + len(problems)} runs. {' '.join(problems)}"
+        )
+    return ForgetResult(done, [one for one in ids if one in found], [one for one in ids if one not in found])
+
+
+def _kept_runs(output: Location) -> list[RunFolder]:
+    """Also renamed copies and runs whose record is damaged. A link to another run of the output is only a name."""
+    runs = [RunFolder(output, name) for name in (output / "runs").children()]
+    folders = [run for run in runs if {"run.json", "status.json"} & set(run.root.children())]
+    inside = os.path.realpath((output / "runs").uri) + "/"
+    return [run for run in folders if run.owns(run.root) or not os.path.realpath(run.root.uri).startswith(inside)]
+
+
+def without_forgotten(reading: Reading, forgotten: Forgotten, engine: Engine) -> tuple[Reading, int]:
+    """How to read the input so that it drops the forgotten users, and how many of them it holds.
+
+    Only their hashes are known, so this reads the input once to find their ids.
+    """
+    plan = reading.plan
+    ids = sorted(set().union(*engine.map(_forgotten_in, plan.pieces, plan, forgotten)))
+    settings = plan.settings.model_copy(update={"drop_users": [*plan.settings.drop_users, *ids]})
+    return replace(reading, plan=replace(plan, settings=settings)), len(ids)
+
+
+def _forgotten_in(piece: ratings.Piece, plan: ratings.ReadPlan, forgotten: Forgotten) -> set[str]:
+    batches = (batch.table[columns.USER].unique() for batch in ratings.read_piece(plan, piece))
+    return {user for ids in batches for user in ids.filter(is_forgotten(ids, forgotten)).to_pylist()}

@@ -1,0 +1,51 @@
+"""No damage to a stored file changes what is read from it."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import safetensors.numpy
+
+from mccr_dist.errors import DamagedFile
+from mccr_dist.store import Location
+from mccr_dist.store.formats import read_arrays, read_table, write_arrays, write_table
+
+# The ids spell the checksum's own key, which must not be taken for it.
+TABLE = pa.table({"id": ["mccr.crc32\x18\x0800000000", 'mccr.crc32":"00000000', *map(str, range(300))]})
+ARRAYS = {"a": np.arange(300), "b": np.ones((3, 5), np.float32)}
+KINDS = {
+    "parquet": (lambda file: write_table(file, TABLE), lambda file: read_table(file).to_pydict()),
+    "safetensors": (
+        lambda file: write_arrays(file, ARRAYS),
+        lambda file: {name: array.tolist() for name, array in read_arrays(file).items()},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_flipped_bit_a_zeroed_block_or_a_cut_is_noticed_anywhere(tmp_path, kind):
+    (write, read), file = KINDS[kind], Location.of(tmp_path / "file")
+    write(file)
+    whole, expected, unnoticed = file.read_bytes(), read(file), 0
+    for start in range(0, len(whole), 23):
+        flipped = whole[:start] + bytes([whole[start] ^ 4]) + whole[start + 1 :]
+        zeroed = (whole[:start] + bytes(64) + whole[start + 64 :])[: len(whole)]
+        for damaged in {flipped, zeroed, whole[:start]} - {whole}:
+            Path(file.uri).write_bytes(damaged)
+            try:
+                assert read(file) == expected
+                unnoticed += 1
+            except DamagedFile:
+                pass
+    assert unnoticed <= 3  # only a flip in the checksum's key, which leaves the content whole
+
+
+def test_other_readers_open_the_files_and_the_same_content_gives_the_same_bytes(tmp_path):
+    folder = Location.of(tmp_path)
+    write_table(folder / "table", TABLE)
+    assert pq.read_table(tmp_path / "table", page_checksum_verification=True).equals(TABLE)
+    assert len({write_arrays(folder / "arrays", ARRAYS) for _ in range(8)}) == 1
+    with safetensors.safe_open(tmp_path / "arrays", "numpy") as file:
+        assert file.metadata()["format"] == "1" and np.array_equal(file.get_tensor("a"), ARRAYS["a"])
