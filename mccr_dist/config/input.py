@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from mccr_dist.config.base import Section
+from mccr_dist.config.base import Earlier, Section
 
-Format = Literal["parquet", "csv", "jsonl", "python-dicts", "snap"]
+Format = Literal["parquet", "csv", "json", "jsonl", "python-dicts", "snap"]
 
 # A column's name, or its position counted from 1.
 Column = Annotated[int, Field(ge=1, strict=True)] | str
@@ -29,6 +29,10 @@ class ColumnSettings(Section):
     """The column of dates or Unix times, or `none`."""
     item_name: Column | None = None
     """The column of item names, or `none`."""
+    event: Annotated[Column | None, Earlier(None)] = None
+    """The column of event types, such as `view` and `purchase`, that `event_weights` refers to."""
+    count: Annotated[Column | None, Earlier(None)] = None
+    """A column that says how often the event happened, such as plays. Naming it weights each row by its count."""
 
 
 class InputSettings(Section):
@@ -40,8 +44,8 @@ class InputSettings(Section):
     """The layout of the files; `csv` covers TSV and RecBole's `.inter`. Recognised from the content by default."""
     encoding: str | None = None
     """A Python codec name. By default a byte order mark decides, else UTF-8, with other bytes read as Latin-1."""
-    delimiter: Annotated[str, Field(pattern=r"^[\t -!#-~]$")] | None = None
-    """The one character between the cells of a row. By default a comma, tab, semicolon, bar or space."""
+    delimiter: Annotated[str, Field(pattern=r"^[\x01-\t\x0b\x0c\x0e-!#-~]{1,8}$")] | None = None
+    """What stands between the cells of a row, such as `;` or `::`. Recognised by default."""
     quoted: bool = True
     """Whether a double quote at the start of a cell opens a quoted cell. Turn it off where quotes are plain text."""
     header: bool | None = None
@@ -54,6 +58,10 @@ class InputSettings(Section):
     """`[low, high]` or `votes`, by `overall` or a criterion's name. By default from the layout or the data."""
     not_rated: list[str] = Field(default_factory=list)
     """Further cell values that mean "not rated", such as `99`."""
+    event_weights: Annotated[dict[str, Annotated[float, Field(ge=0, le=1e6)]], Earlier({})] = Field(
+        default_factory=dict
+    )
+    """The weight of each event type, as in `{view: 1, purchase: 5}`. Other types weigh 1, and 0 leaves a type out."""
     date_format: str | None = None
     """How dates are spelled, in `strptime` codes such as `%d/%m/%Y`. Needed only where they are ambiguous."""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -84,6 +92,11 @@ class InputSettings(Section):
     @classmethod
     def _numbers_as_text(cls, values: Any) -> Any:
         return [str(value) for value in values] if isinstance(values, list) else values
+
+    @field_validator("event_weights", mode="before")
+    @classmethod
+    def _codes_as_text(cls, weights: Any) -> Any:
+        return {str(kind): weight for kind, weight in weights.items()} if isinstance(weights, dict) else weights
 
     @field_validator("drop_users", "drop_items", mode="before")
     @classmethod

@@ -25,7 +25,7 @@ def plan_reading(job: Job, files: list[SourceFile], validation_files: list[Sourc
     """Look at the start of each file, so that bad input is refused before an engine starts."""
     given = {file.location.uri for file in validation_files}
     files = [file for file in files if file.location.uri not in given] + validation_files
-    plan = ratings.plan_read(files, job.input, needs_time=job.split.kind in ("time", "last"))
+    plan = ratings.plan_read(files, job.input, needs_time=job.split.kind in ("time", "last"), apart=given)
     for name in job.graph.thresholds.keys() - set(plan.views):
         raise InputError(f"graph.thresholds names {name}, but the input has only {', '.join(plan.views)}.")
     defaults: dict[str, Threshold] = dict.fromkeys(plan.views, job.graph.criteria_threshold)

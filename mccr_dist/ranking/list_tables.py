@@ -7,11 +7,12 @@ from mccr_dist import columns
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.ranking.ranker import Lists, Ranker
 from mccr_dist.ranking.scorer import UserBatch
+from mccr_dist.store.id_types import from_text, id_type
 
 
 def typed_ids(ids: pa.Array, kind: str) -> pa.Array:
     """Ids back in the type that they were read in."""
-    return ids.cast(pa.type_for_alias(kind))
+    return from_text(ids, id_type(kind))
 
 
 def list_table(graph: GraphStore, users: pa.Array, lists: Lists, criterion_scores: np.ndarray | None) -> pa.Table:
@@ -45,4 +46,4 @@ def personal_table(ranker: Ranker, users: UserBatch, ids: pa.Array, n: int) -> t
 def fallback_table(graph: GraphStore, ranker: Ranker, n: int) -> pa.Table:
     """The list of a user who has rated nothing, with a null id."""
     nobody = UserBatch.of(graph, 0, True, Shard.unrated(1, len(graph.info.criteria)))
-    return list_table(graph, pa.nulls(1, pa.type_for_alias(graph.info.user_type)), ranker.lists(nobody, n), None)
+    return list_table(graph, pa.nulls(1, id_type(graph.info.user_type)), ranker.lists(nobody, n), None)

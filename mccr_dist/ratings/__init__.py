@@ -4,6 +4,7 @@ The driver calls `plan_read`; workers call `read_piece`; the driver adds up the 
 workers `clean` the rows of their users. `read_ratings` does all of it in one process.
 """
 
+from mccr_dist.ratings.advice import reading_warnings
 from mccr_dist.ratings.catalogue import read_catalogue, read_item_names
 from mccr_dist.ratings.cleaning import Cleaned, clean
 from mccr_dist.ratings.lookups import read_ids
@@ -14,7 +15,7 @@ from mccr_dist.ratings.scales import Scale, resolve_scales
 from mccr_dist.ratings.starter import starter_job
 from mccr_dist.ratings.synth import synthesize
 from mccr_dist.ratings.tally import Tally
-from mccr_dist.ratings.whole import Ratings, read_ratings, reading_warnings
+from mccr_dist.ratings.whole import Ratings, read_ratings
 
 __all__ = [
     "REJECTS",

@@ -1,6 +1,7 @@
 """The item catalogue: an id, a name and any further columns for each item."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,12 @@ from mccr_dist.config.input import Column, InputSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import vocabulary
-from mccr_dist.ratings.formats import Source, open_source
+from mccr_dist.ratings.formats import Source, open_sources
+from mccr_dist.ratings.formats.delimited import Delimited
 from mccr_dist.ratings.text import Span
-from mccr_dist.ratings.values import decoded, parse_ids
+from mccr_dist.ratings.values import decoded
 from mccr_dist.store import Location, list_inputs
+from mccr_dist.store.id_types import parse_ids
 
 
 def read_catalogue(location: Location) -> pa.Table:
@@ -31,8 +34,7 @@ def read_catalogue(location: Location) -> pa.Table:
         InputError: There is no id column or no item, a row cannot be read or has no id, or two rows of one id differ.
     """
     tables: list[pa.Table] = []
-    for file in list_inputs(location):
-        source = open_source(file.location, InputSettings(), lambda cells: 2 * bool(_id_and_name(cells)[0]))
+    for source, _ in open_sources(list_inputs(location), InputSettings(), lambda row: 2 * bool(_id_and_name(row)[0])):
         if source.names:
             tables += _read_items(source)
     if not any(len(table) for table in tables):
@@ -87,8 +89,8 @@ def read_item_names(settings: InputSettings, storage: StorageSettings) -> pa.Tab
         return None
     names: dict[str, str] = {}
     chosen = settings.columns.item
-    for file in list_inputs(Location.of(settings.item_names, storage)):
-        source = open_source(file.location, InputSettings(), lambda cells: sum(map(bool, _id_and_name(cells, chosen))))
+    files = list_inputs(Location.of(settings.item_names, storage))
+    for source, _ in open_sources(files, InputSettings(), lambda row: sum(map(bool, _id_and_name(row, chosen)))):
         if not source.names:
             continue
         indexes = [found[0] for found in _id_and_name(source.names, chosen) if found]
@@ -96,7 +98,9 @@ def read_item_names(settings: InputSettings, storage: StorageSettings) -> pa.Tab
             if len(source.names) != 2:
                 raise no_column(source, f"the columns {ITEM} and {ITEM_NAME}")
             # A header that is read as a row only names an item that does not exist.
-            source, indexes = open_source(file.location, InputSettings(header=False), lambda _: 0), [0, 1]
+            indexes = [0, 1]
+            if isinstance(source, Delimited):
+                source = replace(source, has_header=False, first_line=1)
         for columns in whole_rows(source, indexes):
             ids, titles = (
                 parse_ids(one, source.names[at]).to_pylist() for one, at in zip(columns, indexes, strict=True)
@@ -113,7 +117,7 @@ def _id_and_name(names: Sequence[str], chosen: Column | None = None) -> tuple[li
 
     titles = called(ITEM_NAME) or vocabulary.candidates("item_name", names) or called("name", "title")
     known = [index for index in vocabulary.candidates("item", names) if index not in titles[:1]]
-    ids = called(chosen) or called(ITEM) or known or called("id")
+    ids = called(chosen) or called(ITEM) or known or called("id") or vocabulary.other_ids(names)
     return [index for index in ids if index not in titles[:1]], titles
 
 

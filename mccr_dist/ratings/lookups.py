@@ -9,12 +9,13 @@ from mccr_dist.columns import ITEM, USER
 from mccr_dist.config.input import InputSettings
 from mccr_dist.ratings import vocabulary
 from mccr_dist.ratings.catalogue import no_column, whole_rows
-from mccr_dist.ratings.formats import open_source
-from mccr_dist.ratings.formats.delimited import Delimited, split_cells
+from mccr_dist.ratings.formats import open_sources
+from mccr_dist.ratings.formats.delimited import Delimited
+from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.formats.records import Snap
 from mccr_dist.ratings.text import BLOCK_BYTES, Span, read_blocks
-from mccr_dist.ratings.values import parse_ids
 from mccr_dist.store import Location, list_inputs
+from mccr_dist.store.id_types import parse_ids
 
 
 def read_ids(location: Location, column: str) -> pa.Array:
@@ -26,11 +27,9 @@ def read_ids(location: Location, column: str) -> pa.Array:
         return exact or (vocabulary.candidates(role, names) if role else [])
 
     found: list[pa.Array] = [pa.array([], pa.string())]
-    for file in list_inputs(location):
-        source = open_source(file.location, InputSettings(), lambda cells: 2 * bool(find(cells)))
+    for source, _ in open_sources(list_inputs(location), InputSettings(), lambda cells: 2 * bool(find(cells))):
         indexes = find(source.names)
-        is_table = isinstance(source, Delimited) and len(source.names) > 1 and source.delimiter != " "
-        if isinstance(source, Snap | Delimited) and not (indexes and is_table):
+        if isinstance(source, Snap | Delimited) and not (indexes and _delimiter(source)):
             found.append(_read_lines(source, column))
         elif len(indexes) == 1 or len(source.names) == 1:
             found += [parse_ids(ids, column) for (ids,) in whole_rows(source, indexes or [0])]
@@ -40,18 +39,18 @@ def read_ids(location: Location, column: str) -> pa.Array:
     return ids.filter(pc.not_equal(ids, ""))
 
 
+def _delimiter(source: Snap | Delimited) -> str | None:
+    """The delimiter of a table. Ids may well hold spaces and rarer marks."""
+    mark = source.dialect.delimiter if isinstance(source, Delimited) and len(source.names) > 1 else None
+    return mark if mark and (mark in ",;|" or not mark.isprintable()) else None
+
+
 def _read_lines(source: Snap | Delimited, column: str) -> pa.Array:
     """Each line is an id, whatever it holds. Only a first line that is named like the column is a header."""
-    blocks = read_blocks(source.text, Span(), lambda _data, newlines, _final: (newlines, True), BLOCK_BYTES)
+    blocks = read_blocks(source.location, source.text, Span(), lambda _, newlines, __: (newlines, True), BLOCK_BYTES)
     lines = [line for block, _ in blocks for _, record in block.texts() if (line := record.strip())]
-    if (
-        isinstance(source, Delimited)
-        and len(lines) > 1
-        and len(source.names) > 1
-        and source.delimiter != " "
-        and all(source.delimiter in line for line in lines)
-    ):
+    if (mark := _delimiter(source)) and len(lines) > 1 and all(mark in line for line in lines):
         raise no_column(source, f"a column named {column}, or one id a line")
-    ids = [cells[0] if line[0] == '"' and (cells := split_cells(line + "\n", "\0", True)) else line for line in lines]
+    ids = [cells[0] if line[0] == '"' and (cells := Dialect("\0").cells(line)) else line for line in lines]
     is_header = ids and "".join(vocabulary.words(ids[0])) == "".join(vocabulary.words(column))
     return pa.array(ids[1:] if is_header else ids, pa.string())

@@ -1,6 +1,6 @@
 """Deciding from the start of each file how all of it will be read."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -8,22 +8,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist.columns import OVERALL
-from mccr_dist.config.input import InputSettings
+from mccr_dist.columns import OVERALL, WEIGHT
+from mccr_dist.config.input import ColumnSettings, InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits, vocabulary
-from mccr_dist.ratings.formats import Cells, Source, open_source
+from mccr_dist.ratings.formats import POSITION_BITS, Cells, Source, open_sources
 from mccr_dist.ratings.roles import Roles, find_roles, header_score
 from mccr_dist.ratings.text import Span
-from mccr_dist.ratings.times import day_comes_first, parse_times
-from mccr_dist.ratings.values import is_text, parse_ids, usual_denominator
+from mccr_dist.ratings.times import Spelling, day_orders, has_day_numbers, parse_times
+from mccr_dist.ratings.values import usual_denominator
 from mccr_dist.store import SourceFile
+from mccr_dist.store.id_types import common_type, parse_ids
 
 PIECE_BYTES = 64 << 20
-
-# `order` is the file's index above these bits and the row's position in them, so it also says where a row came from.
-POSITION_BITS = 40
-
+_SMALL_BYTES = 1 << 20
+_PIECE_FILES = 512
+_SAMPLE_FILES = 32
 _ROUNDED_ID = r"^[0-9][.,][0-9]+[eE]\+[0-9]+$"
 
 
@@ -31,7 +31,7 @@ _ROUNDED_ID = r"^[0-9][.,][0-9]+[eE]\+[0-9]+$"
 class FilePlan:
     source: Source
     roles: Roles
-    day_first: bool | None = None
+    times: Spelling
 
     @property
     def views(self) -> dict[str, int]:
@@ -41,10 +41,11 @@ class FilePlan:
 
 @dataclass(frozen=True)
 class Piece:
-    """A part of one file that can be read on its own."""
+    """A part of one file that can be read on its own, or `files` small ones in a row that are laid out alike."""
 
     file: int
     span: Span
+    files: int = 1
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,14 @@ class ReadPlan:
         return any(file.roles.item_name is not None for file in self.files)
 
     @property
-    def has_ratings(self) -> bool:
-        return self.files[0].roles.overall is not None
+    def has_weights(self) -> bool:
+        """Whether the column `weight` holds weights. In any other job it can only be a criterion."""
+        return bool(self.settings.event_weights) or self.files[0].roles.count is not None
+
+    def origin(self, order: int) -> tuple[Source, int]:
+        """The file of a row, and its position there."""
+        file, position = divmod(int(order), 1 << POSITION_BITS)
+        return self.files[file].source, position
 
     @property
     def layout(self) -> str | None:
@@ -81,7 +88,8 @@ class ReadPlan:
     def describe(self) -> dict[str, Any]:
         """How the first file is read, for JSON."""
         source, roles = self.files[0].source, self.files[0].roles
-        indexes = {role: getattr(roles, role) for role in ("user", "item", "overall", "time", "item_name")}
+        indexes = {role: getattr(roles, role) for role in ColumnSettings.model_fields}
+        indexes = {role: at for role, at in indexes.items() if at is not None or role not in ("event", "count")}
         criteria = {
             view: file.source.names[at] for file in self.files[::-1] for view, at in file.roles.criteria.items()
         }
@@ -95,64 +103,99 @@ class ReadPlan:
 
 
 def plan_read(
-    files: Sequence[SourceFile], settings: InputSettings, *, needs_time: bool = False, piece_bytes: int = PIECE_BYTES
+    files: Sequence[SourceFile],
+    settings: InputSettings,
+    *,
+    needs_time: bool = False,
+    piece_bytes: int = PIECE_BYTES,
+    apart: Collection[str] = (),
 ) -> ReadPlan:
-    """Recognise each file and cut the large ones. What can be known to be wrong this early raises InputError."""
+    """Recognise each file, cut the large ones and join the small. What is known to be wrong raises InputError.
+
+    The files whose URIs are in `apart` share no piece with the others.
+    """
+    sources = list(open_sources(files, settings, partial(header_score, settings)))
+    empty = [source.location.name for source, _ in sources if not source.has_rows]
     planned: list[FilePlan] = []
-    sizes: list[int] = []
-    empty: list[str] = []
+    pieces: list[Piece] = []
     by_names: dict[tuple[str, ...], Roles] = {}
     denominators: dict[str, float] = {}
-    for file in files:
-        source = open_source(file.location, settings, partial(header_score, settings))
-        if not source.names or not (len((sample := source.sample()).lines) or sample.broken):
-            empty.append(file.location.name)
+    for (source, *more), size in _runs(sources, piece_bytes, apart):
+        sample = source.sample(more[:_SAMPLE_FILES])
+        if not (len(sample.lines) or sample.broken or more[_SAMPLE_FILES:]):
+            empty += [one.location.name for one in (source, *more)]
             continue
         if source.names not in by_names:
             by_names[source.names] = find_roles(source, sample, settings, needs_time)
-        one = _plan_file(source, by_names[source.names], sample)
-        for view, index in one.views.items():
+        roles = by_names[source.names]
+        roles = replace(roles, warnings=(*roles.warnings, *_rounded_ids(source, roles, sample)))
+        times = _spellings([source, *more], roles.time, sample, settings)
+        if len(set(times)) == 1 and more:
+            pieces.append(Piece(len(planned), Span(), len(times)))
+        else:
+            pieces += [
+                Piece(at, span)
+                for at, one in enumerate([source, *more], len(planned))
+                for span in one.cut(size, piece_bytes)
+            ]
+        planned += [FilePlan(one, roles, spelling) for one, spelling in zip([source, *more], times, strict=True)]
+        for view, index in planned[-1].views.items():
             if index in sample.columns and (found := usual_denominator(sample.columns[index])):
                 denominators.setdefault(view, found)
-        planned.append(one)
-        sizes.append(file.size)
     if not planned:
         where = files[0].location if len(files) == 1 else settings.uri or "the input"
         raise InputError(f"There are no rows in {where}. Give a file that holds ratings.")
 
     views = [OVERALL, *dict.fromkeys(view for one in planned for view in one.roles.criteria)]
     planned = [_with_criteria(one, views) for one in planned]
-    _check_views(planned, views, settings)
-    if len(shown := {one.day_first for one in planned} - {None}) == 1:
-        planned = [replace(one, day_first=True in shown) for one in planned]
-    if needs_time:
-        _check_times(planned[0], planned[0].source.sample(), settings)
-    skipped = [f"{len(empty)} of the files, such as {empty[0]}, have no rows."] if empty else []
-    return ReadPlan(
-        settings,
-        planned,
-        [Piece(at, span) for at, one in enumerate(planned) for span in one.source.cut(sizes[at], piece_bytes)],
-        views,
-        _common_type([one.source.stored_type(one.roles.user) for one in planned]),
-        _common_type([one.source.stored_type(one.roles.item) for one in planned]),
-        needs_time,
-        denominators,
-        _warnings(planned, views) + skipped,
+    if len(shown := {one.times.day_first for one in planned} - {None}) == 1:
+        planned = [replace(one, times=replace(one.times, day_first=True in shown)) for one in planned]
+    user_type, item_type = (
+        common_type(one.source.stored_type(getattr(one.roles, role)) for one in planned) for role in ("user", "item")
     )
+    warnings = _warnings(planned, views, empty)
+    plan = ReadPlan(settings, planned, pieces, views, user_type, item_type, needs_time, denominators, warnings)
+    _check_views(plan)
+    if needs_time:
+        _check_times(planned[0], planned[0].source.sample())
+    return plan
 
 
-def _plan_file(source: Source, roles: Roles, sample: Cells) -> FilePlan:
+def _runs(sources: list[tuple[Source, int]], most: int, apart: Collection[str]) -> Iterator[tuple[list[Source], int]]:
+    """The files that have rows, with their size: each large one alone, and small ones that are alike together."""
+    run: list[Source] = []
+    held, last = 0, None
+    for source, size in (pair for pair in sources if pair[0].has_rows):
+        kind = (source, source.location.uri in apart) if size <= _SMALL_BYTES else None
+        if run and (kind is None or kind != last or held + size > most or len(run) == _PIECE_FILES):
+            yield run, held
+            run, held = [], 0
+        run.append(source)
+        held, last = held + size, kind
+    if run:
+        yield run, held
+
+
+def _spellings(run: list[Source], time: int | None, sample: Cells, settings: InputSettings) -> list[Spelling]:
+    """How each file spells its times. Only files that disagree about the order of day and month are told apart."""
+    if time is None or time not in sample.columns:
+        return [Spelling(settings.date_format)] * len(run)
+    if (orders := day_orders(sample.columns[time])) and len(run) > 1:
+        orders = orders.union(*(day_orders(cells.columns[time]) for cells in run[0].read(Span(), [time], (), run[1:])))
+        if orders >= {True, False}:
+            return [_spellings([one], time, one.sample(), settings)[0] for one in run]
+    day_first = True in orders if len(orders - {None}) == 1 else None
+    return [Spelling(settings.date_format, day_first, has_day_numbers(sample.columns[time]))] * len(run)
+
+
+def _rounded_ids(source: Source, roles: Roles, sample: Cells) -> Iterator[str]:
     for index in sorted({roles.user, roles.item} & sample.columns.keys()):
         ids = parse_ids(sample.columns[index], source.names[index])
         if len(mangled := ids.filter(pc.match_substring_regex(ids, _ROUNDED_ID))):
-            warning = (
+            yield (
                 f"Ids in {source.names[index]!r} look like {mangled[0].as_py()}, as if a spreadsheet had rounded them. "
                 "They are used as they are; export the column as text if digits were lost."
             )
-            roles = replace(roles, warnings=(*roles.warnings, warning))
-    return FilePlan(
-        source, roles, day_comes_first(sample.columns[roles.time]) if roles.time in sample.columns else None
-    )
 
 
 def ambiguous_date(cell: str, source: Source, position: int, use: str) -> InputError:
@@ -162,10 +205,10 @@ def ambiguous_date(cell: str, source: Source, position: int, use: str) -> InputE
     )
 
 
-def _check_times(file: FilePlan, sample: Cells, settings: InputSettings) -> None:
+def _check_times(file: FilePlan, sample: Cells) -> None:
     if (column := sample.columns.get(-1 if file.roles.time is None else file.roles.time)) is None:
         return
-    times = parse_times(column, settings.date_format, file.day_first)
+    times = parse_times(column, file.times)
     if len(times.ambiguous):
         row = int(times.ambiguous[0])
         raise ambiguous_date(column[row].as_py(), file.source, sample.lines[row], "this job uses the time")
@@ -180,11 +223,18 @@ def _with_criteria(file: FilePlan, views: list[str]) -> FilePlan:
     """A column that is a criterion in one file is one in all, whatever its first rows look like there."""
     names = {vocabulary.criterion_name(file.source.names[index]): index for index in file.roles.ignored}
     more = {view: names[view] for view in views[1:] if view in names and view not in file.roles.criteria}
+    if not more:
+        return file
     ignored = {index: reason for index, reason in file.roles.ignored.items() if index not in more.values()}
     return replace(file, roles=replace(file.roles, criteria=file.roles.criteria | more, ignored=ignored))
 
 
-def _check_views(files: list[FilePlan], views: list[str], settings: InputSettings) -> None:
+def _check_views(plan: ReadPlan) -> None:
+    files, views, settings = plan.files, plan.views, plan.settings
+    if plan.has_weights and WEIGHT in views:
+        raise InputError(
+            f"A job with weights can have no criterion named {WEIGHT}. Name it otherwise in input.criteria."
+        )
     if len(views) - 1 > limits.CRITERIA:
         raise InputError(
             f"The input has {len(views) - 1} criteria, and the limit is {limits.CRITERIA}. "
@@ -201,13 +251,7 @@ def _check_views(files: list[FilePlan], views: list[str], settings: InputSetting
         )
 
 
-def _common_type(kinds: list[pa.DataType]) -> pa.DataType:
-    if len(set(kinds)) == 1 and not is_text(kinds[0]) and not pa.types.is_null(kinds[0]):
-        return kinds[0]
-    return pa.int64() if all(pa.types.is_integer(kind) and kind != pa.uint64() for kind in kinds) else pa.string()
-
-
-def _warnings(files: list[FilePlan], views: list[str]) -> list[str]:
+def _warnings(files: list[FilePlan], views: list[str], no_rows: list[str]) -> list[str]:
     found = list(dict.fromkeys(warning for file in files for warning in file.roles.warnings))
     if files[0].roles.overall is None:
         found.append(
@@ -219,4 +263,6 @@ def _warnings(files: list[FilePlan], views: list[str]) -> list[str]:
     source, roles = files[0].source, files[0].roles
     if empty := [source.names[at] for at, reason in roles.ignored.items() if reason.startswith("empty")]:
         found.append(f"{', '.join(empty[:10])}: empty in the first rows and not read. List criteria in input.criteria.")
-    return found
+    if any(file.times.day_numbers for file in files):
+        found.append("The times are read as a spreadsheet's day numbers. If they are not, set input.columns.time.")
+    return found + ([f"{len(no_rows)} of the files, such as {no_rows[0]}, have no rows."] if no_rows else [])

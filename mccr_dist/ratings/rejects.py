@@ -7,12 +7,14 @@ import pyarrow as pa
 
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
+from mccr_dist.ratings.plan import ReadPlan
 
-# `position` is the line on which the record starts, or the row of a Parquet file, from 1.
+# `position` is the line on which the record starts, or its number in a Parquet file or JSON array, from 1.
 # `reason` is a cause, and then perhaps ": " and the offending value.
 REJECTS = pa.schema([("source", pa.string()), ("position", pa.int64()), ("reason", pa.string())])
 
 _FIXES = {
+    "the count": "check input.columns.count",
     "outside": "set input.scales, or list a code for no rating in input.not_rated",
     "not a number": "list words for no rating in input.not_rated, or correct input.columns and input.criteria",
     "fraction": "give each column one scale",
@@ -24,9 +26,11 @@ _FIXES = {
 }
 
 
-def rejects_table(rows: Sequence[tuple[str, int, str]]) -> pa.Table:
-    columns = zip(*rows, strict=True) if rows else ([], [], [])
-    return pa.table([pa.array(column, kind) for column, kind in zip(columns, REJECTS.types, strict=True)], REJECTS)
+def rejects_table(plan: ReadPlan, faults: Sequence[tuple[int, str]]) -> pa.Table:
+    """From each row's `order` and reason."""
+    places = [plan.origin(order) for order, _ in faults]
+    sources, positions = [source.location.uri for source, _ in places], [position for _, position in places]
+    return pa.table([sources, positions, [reason for _, reason in faults]], schema=REJECTS)
 
 
 def count_reasons(rejects: pa.Table) -> Counter[str]:

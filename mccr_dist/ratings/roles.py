@@ -3,17 +3,16 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from mccr_dist.config.input import NO_COLUMN, Column, InputSettings
 from mccr_dist.errors import InputError
-from mccr_dist.ratings import vocabulary
+from mccr_dist.ratings import evidence, vocabulary
 from mccr_dist.ratings.formats import Cells, Source
+from mccr_dist.ratings.times import time_kind
 from mccr_dist.ratings.values import parse_values
-
-_WHAT = {"user": "user", "item": "item", "overall": "overall rating", "time": "time", "item_name": "item name"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,8 @@ class Roles:
     overall: int | None
     time: int | None
     item_name: int | None
+    event: int | None
+    count: int | None
     criteria: dict[str, int]
     ignored: dict[int, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -41,57 +42,76 @@ def header_score(settings: InputSettings, cells: Sequence[str]) -> int:
 
 def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_time: bool) -> Roles:
     given = {role: column for role, column in settings.columns if column is not None}
-    found = {
-        role: None
-        if column == NO_COLUMN and not _matches(NO_COLUMN, source.names)
-        else _locate(source, column, f"columns.{role}")
-        for role, column in given.items()
-    }
-    criteria = _chosen_criteria(source, settings)
-    for role in _WHAT:
+    found: dict[str, Any] = {"count": None}
+    for role, column in given.items():
+        is_none = column == NO_COLUMN and not _matches(NO_COLUMN, source.names)
+        found[role] = None if is_none else _locate(source, column, f"columns.{role}")
+    criteria, warnings = _chosen_criteria(source, settings), list[str]()
+
+    def free() -> list[str]:
+        taken = {*found.values(), *criteria.values()}
+        return ["" if index in taken else name for index, name in enumerate(source.names)]
+
+    for role in ("user", "item"):
         if role not in found:
-            taken = {*found.values(), *criteria.values()}
-            if role == "time":
-                taken |= _clock_columns(source, sample)
-            must_be_sure = needs_time if role == "time" else role != "item_name"
-            found[role] = _recognise(source, role, taken, must_be_sure)
-    user, item = found["user"], found["item"]
-    if user is None or item is None:
-        raise _missing(source, "user" if user is None else "item")
+            found[role] = _one(source, role, _id_columns(role, free(), sample, found.get("user"), warnings))
+        if found[role] is None:
+            raise _missing(source, role)
+    rows = evidence.Evidence(sample, found["user"], found["item"])
+    if "overall" not in found:
+        found["overall"] = _one(source, "overall", vocabulary.candidates("overall", free()))
+    if "time" not in found:
+        times = _time_columns(free(), rows, settings, needs_time, warnings)
+        found["time"] = _one(source, "time", times if needs_time else times[:1])
+    found.setdefault("item_name", next(iter(vocabulary.candidates("item_name", free())), None))
+    if "event" not in found:  # beside a rating, `action` may well be a criterion
+        events = vocabulary.candidates("event", free())
+        found["event"] = _one(source, "event", events if settings.event_weights else events[: found["overall"] is None])
     if needs_time and found["time"] is None:
         raise _missing(source, "time", "This job uses the time of each rating, but no")
+    if settings.event_weights and found["event"] is None:
+        raise _missing(source, "event", "This job sets input.event_weights, but no")
     used = [index for role, index in found.items() if index is not None and role != "item_name"] + [*criteria.values()]
     if twice := [index for index in used if used.count(index) > 1]:
         raise InputError(f"The column {source.names[twice[0]]!r} is given two roles in input. Give it one.")
 
-    others = [index for index in range(len(source.names)) if index not in used and index != found["item_name"]]
-    reasons = {index: _why_not(source.names[index], sample, index, user, item) for index in others}
-    rated = [index for index, reason in reasons.items() if reason is None]
-    warnings = []
-    if found["overall"] is None and "overall" not in given and rated:
-        if len(rated) > 1:
-            raise InputError(
-                f"The overall rating in {source.location} could be {_listed(source, rated, ' or ')}. "
-                "Set input.columns.overall to one of them, or to none to count every row as a like."
-            )
-        warnings.append(
-            f"{_listed(source, rated)} is the only column of ratings, so it is taken as the overall one. "
-            "If it is not, set input.columns.overall."
-        )
-        found["overall"] = rated.pop()
+    others = {
+        at: evidence.Column(name, at, rows)
+        for at, name in enumerate(source.names)
+        if at not in {*used, found["item_name"]}
+    }
+    ignored = {index: column.reason for index, column in others.items() if column.reason}
+    rated = [index for index in others if index not in ignored]
+    if found["overall"] is None and "overall" not in given:
+        is_log = found["event"] is not None or found["count"] is not None
+        likely = [index for index in rated if others[index].may_be_overall and not is_log]
+        found["overall"] = _one(source, "overall", likely)
+        ignored |= {index: "no rating, in a log of events" for index in rated if index not in likely}
+        advice = "is the only column of ratings, so it is taken as the overall one. If it is not, set"
+        rated, warnings = [], warnings + [f"{_listed(source, likely)} {advice} input.columns.overall."] * len(likely)
     if settings.criteria is None:
         criteria = _named(source, rated)
+        warnings += _doubts(others, rated, sample.columns.get(found["overall"]), settings)
     else:
-        reasons |= dict.fromkeys(rated, "not in input.criteria")
-    ignored = {index: reason for index, reason in reasons.items() if reason}
-    if settings.criteria is None:
-        warnings += [
-            f"{_listed(source, [index])} is not read, because it is named like {reason}, but it holds small numbers. "
-            "If it is a criterion, list the criteria in input.criteria."
-            for index, reason in ignored.items()
-            if _may_be_misjudged(source.names[index], reason, sample.columns.get(index))
-        ]
-    return Roles(user, item, found["overall"], found["time"], found["item_name"], criteria, ignored, tuple(warnings))
+        ignored |= dict.fromkeys(rated, "not in input.criteria")
+    return Roles(**found, criteria=criteria, ignored=dict(sorted(ignored.items())), warnings=tuple(warnings))
+
+
+def _doubts(others: dict[int, evidence.Column], rated: list[int], overall: Any, settings: InputSettings) -> list[str]:
+    found = [
+        f"{column.name!r} is not read, because it is named like {column.reason}, but it holds small numbers. "
+        "If it is a criterion, list the criteria in input.criteria."
+        for column in others.values()
+        if column.reason and column.may_be_misjudged
+    ]
+    values = np.zeros(1) if overall is None else parse_values(overall, settings.not_rated).values
+    unknown = [others[index] for index in rated if not others[index].is_known]
+    if doubts := [f"{column.name!r} is {doubt}" for column in unknown if (doubt := column.doubt(values))]:
+        found.append(
+            f"Some columns are read as criteria, but may be codes, counters or averages: {'; '.join(doubts[:10])}. "
+            "List the real criteria in input.criteria."
+        )
+    return found
 
 
 def _matches(column: str, names: Sequence[str]) -> list[int]:
@@ -137,32 +157,66 @@ def _named(source: Source, indexes: Sequence[int]) -> dict[str, int]:
     return criteria
 
 
-def _recognise(source: Source, role: str, taken: set[int | None], must_be_sure: bool) -> int | None:
-    names = ["" if index in taken else name for index, name in enumerate(source.names)]
-    found = vocabulary.candidates(role, names)
-    if len(found) > 1 and must_be_sure:
+def _one(source: Source, role: str, found: list[int]) -> int | None:
+    if len(found) > 1:
+        what, way = (
+            ("overall rating", "or to none to count every row as a like")
+            if role == "overall"
+            else (role, "by name or by position from 1")
+        )
         raise InputError(
-            f"The {_WHAT[role]} in {source.location} could be {_listed(source, found, ' or ')}. "
-            f"Set input.columns.{role} to one of them, by name or by position from 1."
+            f"The {what} in {source.location} could be {_listed(source, found, ' or ')}. "
+            f"Set input.columns.{role} to one of them, {way}."
         )
     return found[0] if found else None
 
 
-def _clock_columns(source: Source, sample: Cells) -> set[int]:
-    """A `time` column of hours and minutes, which says less than the `date` beside it."""
-    return {
-        index
-        for index in vocabulary.candidates("time", source.names)
-        if len(column := sample.columns.get(index, ())) and re.match(r"\d\d?:\d\d(?!.*\d{4})", str(column[0])[:80])
-    }
+def _id_columns(role: str, names: list[str], sample: Cells, user: int | None, warnings: list[str]) -> list[int]:
+    """By name; but a bare noun over small numbers, such as `App`, is a criterion if another column has finer ids."""
+    cells, found = sample.columns, vocabulary.candidates(role, names)
+    nouns = [at for at in found if at in cells and not re.search(f"{role}|id$", "".join(vocabulary.words(names[at])))]
+    small = [
+        at for at in nouns if not len((one := parse_values(cells[at], ())).unreadable) and not (one.values > 10).any()
+    ]
+    rest = vocabulary.candidates(role, ["" if at in small else name for at, name in enumerate(names)])
+    if small and rest and rest[0] in cells and not any(evidence.decides(cells[rest[0]], cells[at]) for at in small):
+        return rest
+    if (
+        not found and role == "item" and user in cells
+    ):  # a session or an order belongs to one user, and an item does not
+        found = [
+            at for at in vocabulary.other_ids(names) if at in cells and not evidence.decides(cells[at], cells[user])
+        ]
+        warnings += [f"{names[at]!r} is taken as the item. If it is not, set input.columns.item." for at in found]
+    return found
 
 
-def _may_be_misjudged(name: str, reason: str, column: pa.Array | None) -> bool:
-    """People also rate the price, and the waiting time."""
-    if column is None or not (reason == "a price" or vocabulary.words(name)[-1:] == ("time",)):
-        return False
-    values = set(parse_values(column, ()).values.tolist())
-    return len(values & set(range(1, 6))) > 2 and all(value != value or value in range(-1, 11) for value in values)
+def _time_columns(
+    names: list[str], rows: evidence.Evidence, settings: InputSettings, needs_time: bool, warnings: list[str]
+) -> list[int]:
+    """Dates under a usual name, else any dates that are not the user's or the item's own, else any numbers so named."""
+    kinds = {at: time_kind(cells, settings.date_format) for at, cells in rows.columns.items() if names[at]}
+
+    def usual(*allowed: str) -> list[int]:
+        return vocabulary.candidates(
+            "time", [n if kinds.get(at, "empty") in allowed else "" for at, n in enumerate(names)]
+        )
+
+    if found := usual("dates", "numeric dates", "empty"):
+        return found
+    ranks = {}
+    for at, name in enumerate(names):
+        is_named, kind = vocabulary.may_be_a_time(name), kinds.get(at, "empty")
+        if is_named is not False and (kind == "dates" or (is_named and kind in ("numeric dates", "empty"))):
+            cells = rows.columns.get(at)
+            if kind == "empty" or "same in all" not in (rows.pattern(evidence.codes(cells) * 1.0)[0] or ""):
+                ranks[at] = (kind == "empty", not is_named)
+    found = [at for at, rank in ranks.items() if rank == min(ranks.values())]
+    if found and (len(found) > 1 or not vocabulary.may_be_a_time(names[found[0]])):
+        warnings.append(
+            f"{names[found[0]]!r} is taken as the time of each rating. If it is not, set input.columns.time."
+        )
+    return found or usual("numbers", *["words"] * needs_time)
 
 
 def _missing(source: Source, role: str, start: str = "No") -> InputError:
@@ -180,37 +234,3 @@ def _missing(source: Source, role: str, start: str = "No") -> InputError:
 def _listed(source: Source, indexes: Sequence[int] | None = None, joint: str = ", ") -> str:
     indexes = range(len(source.names)) if indexes is None else indexes
     return joint.join([repr(source.names[index][:60]) for index in indexes[:40]] + ["..."] * (len(indexes) > 40))
-
-
-def _why_not(name: str, sample: Cells, index: int, user: int, item: int) -> str | None:
-    """Why a column is not one of ratings; None if it is."""
-    if index not in sample.columns:
-        return "a folder name"
-    if reason := vocabulary.why_not_a_criterion(name):
-        return reason
-    column = sample.columns[index]
-    known = vocabulary.criterion_name(name) in vocabulary.CRITERIA
-    parsed = parse_values(column, ())
-    numbers = parsed.values[~np.isnan(parsed.values)]
-    if len(parsed.unreadable) > len(numbers) * (1 if known else 0.25):
-        return "not numbers"
-    if known:
-        return None
-    if not len(numbers):
-        return "empty in the first rows"
-    if {str(cell).lower() for cell in column[:100].drop_null().to_pylist()} & {"true", "false", "yes", "no"}:
-        return "true or false"
-    if np.mean(np.abs(numbers) > 100) > 0.1:
-        return "numbers above 100"
-    if len(numbers) > 10 and (np.diff(numbers) == 1).all():
-        return "an index"
-    for owner, at in (("user", user), ("item", item)):
-        if at in sample.columns and _is_fixed_per_id(sample.columns[at], parsed.values):
-            return f"the same in all rows of each {owner}"
-    return None
-
-
-def _is_fixed_per_id(ids: pa.Array, values: np.ndarray) -> bool:
-    rated = [(str(one), value) for one, value in zip(ids.to_pylist(), values.tolist(), strict=True) if value == value]
-    by_id = dict(rated)
-    return len(rated) - len(by_id) >= 50 and len(set(by_id.values())) > 2 and len(set(rated)) == len(by_id)

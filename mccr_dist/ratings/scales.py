@@ -10,7 +10,7 @@ from mccr_dist.columns import OVERALL
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import vocabulary
 from mccr_dist.ratings.plan import ReadPlan
-from mccr_dist.ratings.tally import Tally
+from mccr_dist.ratings.tally import Tally, are_counts
 
 NOT_RATED = -1.0
 _USUAL_TOPS = (1, 5, 10, 20, 100)
@@ -52,6 +52,8 @@ def _resolve(view: str, plan: ReadPlan, tally: Tally, seen: Counter[float], tops
     if fractions and len(fractions) > 1:
         listed = " and of ".join(f"{top:g}" for top in sorted(fractions)[:3])
         raise InputError(f"The ratings of {view} are fractions of {listed}. Give the column one scale.")
+    if not (given or fractions) and view == OVERALL and are_counts(every):
+        return Scale(1.0, 1.0, 1.0, "counts")
     if given:
         scale = _between(*given, "job")
     elif fractions:
@@ -60,6 +62,8 @@ def _resolve(view: str, plan: ReadPlan, tally: Tally, seen: Counter[float], tops
         scale = _between(min(_bottom(within, top), 1.0) if within else 1.0, top, "fraction")
     elif not seen:
         return Scale(1.0, 1.0, 1.0, "no values")
+    elif set(seen) == {1.0} and every[NOT_RATED] and (max(tops) == 1 or seen.total() >= 30):
+        scale = _between(NOT_RATED, 1, "data")  # thumbs
     elif plan.layout and _fits_layout(seen):
         scale = _between(*vocabulary.LAYOUT_SCALE, "layout")
     elif len(seen) == 1:

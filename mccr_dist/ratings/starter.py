@@ -4,7 +4,8 @@ from typing import Any
 
 import yaml
 
-from mccr_dist.config.input import NO_COLUMN, Column, ColumnSettings
+from mccr_dist.columns import OVERALL
+from mccr_dist.config.input import NO_COLUMN, Column
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.ratings.plan import ReadPlan
 from mccr_dist.ratings.scales import Scale
@@ -14,6 +15,8 @@ def starter_job(plan: ReadPlan, scales: dict[str, Scale], storage: StorageSettin
     section = plan.settings.model_dump(mode="json", exclude_defaults=True)
     if len({frozenset(file.source.names) for file in plan.files}) == 1:
         section |= _columns(plan)
+        if scales[OVERALL].source == "counts":
+            section["columns"]["overall"] = NO_COLUMN
     section["scales"] = {
         view: "votes" if scale.source == "votes" else [scale.low, scale.high]
         for view, scale in scales.items()
@@ -37,6 +40,6 @@ def _columns(plan: ReadPlan) -> dict[str, Any]:
         return name if has_header and name and source.names.count(name) == 1 else index + 1
 
     return ({} if has_header else {"header": False}) | {
-        "columns": {role: column(getattr(roles, role)) for role in ColumnSettings.model_fields},
+        "columns": {role: column(getattr(roles, role)) for role in plan.describe()["columns"]},
         "criteria": {view: column(index) for view, index in roles.criteria.items()},
     }

@@ -2,13 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-
-K = TypeVar("K")
 
 # Values are counted to four significant digits, which bounds the histogram of a continuous column.
 PRECISION = 5e-4
@@ -16,12 +13,15 @@ PRECISION = 5e-4
 
 @dataclass(frozen=True)
 class Tally:
-    """`rows` counts every data row, also the rejected. The histograms are by view."""
+    """`rows` counts every data row, also the rejected. The histograms are by view.
+
+    `notes` counts the cells that may call for a warning, by what is odd about them.
+    """
 
     rows: int = 0
     values: dict[str, Counter[float]] = field(default_factory=dict)
     denominators: dict[str, Counter[float]] = field(default_factory=dict)
-    unknown_times: int = 0
+    notes: Counter[str] = field(default_factory=Counter)
     warnings: frozenset[str] = frozenset()
     rejected: int = 0
 
@@ -30,14 +30,24 @@ class Tally:
             self.rows + other.rows,
             _merged(self.values, other.values),
             _merged(self.denominators, other.denominators),
-            self.unknown_times + other.unknown_times,
+            self.notes + other.notes,
             frozenset(sorted(self.warnings | other.warnings)[:20]),
             self.rejected + other.rejected,
         )
 
 
-def _merged(one: dict[str, Counter[K]], other: dict[str, Counter[K]]) -> dict[str, Counter[K]]:
+def _merged(one: dict[str, Counter[float]], other: dict[str, Counter[float]]) -> dict[str, Counter[float]]:
     return {view: one.get(view, Counter()) + other.get(view, Counter()) for view in one | other}
+
+
+def are_counts(values: Counter[float]) -> bool:
+    """Whole numbers with a long tail, as plays have and no rating scale does. The two highest may be codes."""
+    kept = sorted(value for value in values if value > 0)[:-2]
+    if len(kept) < 8 or min(values) < -1 or not all(value.is_integer() for value in kept):
+        return False
+    weights = np.array([values[value] for value in kept])
+    median = kept[int(np.searchsorted(weights.cumsum(), weights.sum() / 2))]
+    return kept[-1] > max(10, 6 * median) and np.average(kept, weights=weights) > 1.4 * median
 
 
 def histogram(values: np.ndarray) -> Counter[float]:

@@ -12,14 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from dateutil import parser
 
-from mccr_dist.ratings.values import BLANKS, decoded, distinct_texts, is_text
+from mccr_dist.ratings.values import BLANKS, decoded, distinct_texts, is_text, parse_values
 
 UNKNOWN = np.iinfo(np.int64).min
 _UNREADABLE = UNKNOWN + 1
 _AMBIGUOUS = UNKNOWN + 2
 
-_NUMBER = r"^-?[0-9]{1,19}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?$"
-_DAY_AND_MONTH = re.compile(r"(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
+_NUMBER = r"^-?[0-9]{1,19}([.,][0-9]*)?([eE]\+?[0-9]{1,2})?$"
+_DAY_AND_MONTH = re.compile(r"(?<!\d)(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!\d)")
+_DAY_NUMBERS = (25_569, 73_051)  # a spreadsheet's 1970 and 2100
+FAR_FUTURE = 7_258_118_400  # 2200; later times are placeholders for "no end"
 _DEFAULTS = datetime(1904, 1, 1), datetime(1908, 1, 1)
 
 
@@ -32,25 +34,52 @@ class Times:
     ambiguous: np.ndarray
 
 
-def day_comes_first(column: pa.Array) -> bool | None:
-    """What dates such as 25/12/2020 show about the order of day and month; None where they do not, or disagree."""
+@dataclass(frozen=True)
+class Spelling:
+    """How a file writes its times. `day_first` is None where it is not known whether 01/02/2020 has the day first."""
+
+    date_format: str | None = None
+    day_first: bool | None = None
+    day_numbers: bool = False
+
+
+def day_orders(column: pa.Array) -> set[bool | None]:
+    """For each date such as 25/12/2020, whether the day comes first; None where the date does not show it."""
     texts = distinct_texts(column)
-    dates = [found for cell in (texts[0].to_pylist() if texts else ()) if (found := _DAY_AND_MONTH.search(cell[:80]))]
-    dates = [date for date in dates if not date.string[: date.start()][-1:].isdigit()]
-    day_first, month_first = (any(int(date[part]) > 12 for date in dates) for part in (1, 3))
-    return None if day_first == month_first else day_first
+    dates = (_DAY_AND_MONTH.search(cell[:80]) for cell in (texts[0].to_pylist() if texts else ()))
+    return {True if int(date[1]) > 12 else False if int(date[3]) > 12 else None for date in dates if date}
 
 
-def parse_times(column: pa.Array, date_format: str | None, day_first: bool | None) -> Times:
+def has_day_numbers(column: pa.Array) -> bool:
+    """Whether the numbers are a spreadsheet's days. As seconds, they would all fall on 1 January 1970."""
+    numbers = parse_values(column, ()).values
+    numbers = numbers[numbers > 0]
+    return int(np.count_nonzero((_DAY_NUMBERS[0] <= numbers) & (numbers < _DAY_NUMBERS[1]))) > 0.95 * len(numbers)
+
+
+def time_kind(column: pa.Array, date_format: str | None) -> str:
+    """What the first cells are: `dates`, `numeric dates`, other `numbers`, `clock` times, `words` or `empty`."""
+    texts = distinct_texts(column)
+    cells = (texts[0] if texts else column.drop_null())[:40]
+    spelled = [text for cell in cells.to_pylist() if (text := str(cell).strip()).lower() not in BLANKS]
+    if not spelled or re.match(r"\d\d?:\d\d(?!.*\d{4})", spelled[0][:80]):
+        return "clock" if spelled else "empty"
+    times = parse_times(cells, Spelling(date_format, True, has_day_numbers(cells)))
+    if np.count_nonzero(times.seconds > 1e8) > len(spelled) / 2:  # after 1973
+        return "numeric dates" if re.fullmatch(r"[\d.,eE+]+", spelled[0]) and spelled[0].count(".") < 2 else "dates"
+    return "numbers" if any(re.search(r"\d", text) for text in spelled) else "words"
+
+
+def parse_times(column: pa.Array, spelling: Spelling) -> Times:
     """Each cell is read on its own merits, so the result does not depend on its neighbours."""
     column = decoded(column)
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         seconds = _from_timestamps(column)
-    elif is_text(column.type) or (date_format and pa.types.is_integer(column.type)):
-        seconds = _from_text(column.cast(pa.string()), date_format, day_first)
+    elif is_text(column.type) or (spelling.date_format and pa.types.is_integer(column.type)):
+        seconds = _from_text(column.cast(pa.string()), spelling)
     else:
         try:
-            seconds = _from_numbers(column)
+            seconds = _from_numbers(column, spelling.day_numbers)
         except pa.ArrowException:
             seconds = np.full(len(column), _UNREADABLE)
     odd = np.flatnonzero(seconds <= _AMBIGUOUS)
@@ -65,37 +94,41 @@ def _from_timestamps(column: pa.Array) -> np.ndarray:
     return column.cast(kind, safe=False).cast(pa.int64()).fill_null(UNKNOWN).to_numpy()
 
 
-def _from_numbers(column: pa.Array) -> np.ndarray:
+def _from_numbers(column: pa.Array, day_numbers: bool) -> np.ndarray:
     """Seconds, or by their size milli-, micro- or nanoseconds, or a date such as 20201225."""
     if pa.types.is_integer(column.type) and not column.null_count and len(column):
         whole = column.to_numpy()
-        if whole.min() > 30_000_000 and whole.max() < 10**11:
+        if whole.min() > 10**8 and whole.max() < 10**11:
             return whole.astype(np.int64, copy=False)
     numbers = np.array(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    counted = np.flatnonzero((numbers > 0) & (numbers < 3e6) & day_numbers)
     for _ in range(3):
         numbers[np.abs(numbers) >= 1e11] /= 1000
     seconds = np.floor(np.where(np.abs(numbers) < 1e11, numbers, 0)).astype(np.int64)
-    dates = np.flatnonzero((seconds >= 19_000_101) & (seconds <= 21_001_231))
+    dates = np.flatnonzero((seconds >= 19_000_101) & ((seconds <= 21_001_231) | (seconds == 99_991_231)))
     if len(dates):
         days = _from_timestamps(pc.strptime(pa.array(seconds[dates]).cast(pa.string()), "%Y%m%d", "s", True))
         seconds[dates] = np.where(days == UNKNOWN, seconds[dates], days)
+    seconds[counted] = np.rint((numbers[counted] - _DAY_NUMBERS[0]) * 86_400)
     seconds[np.abs(numbers) >= 1e11] = _UNREADABLE
     seconds[np.isnan(numbers)] = UNKNOWN
     return seconds
 
 
-def _from_text(column: pa.Array, date_format: str | None, day_first: bool | None) -> np.ndarray:
+def _from_text(column: pa.Array, spelling: Spelling) -> np.ndarray:
+    date_format, day_first, days = spelling.date_format, spelling.day_first, spelling.day_numbers
     if not date_format:
         # A cast that fails is slow, so the first cell chooses which to try.
         for kind in (pa.int64(), pa.timestamp("us"), pa.timestamp("us", "UTC")):
             with suppress(pa.ArrowInvalid):
                 column[:1].cast(kind)
-                return (_from_numbers if kind == pa.int64() else _from_timestamps)(column.cast(kind))
+                typed = column.cast(kind)
+                return _from_numbers(typed, days) if kind == pa.int64() else _from_timestamps(typed)
     coded = pc.utf8_trim_whitespace(column.fill_null("")).dictionary_encode()
     cells = coded.dictionary
     seconds = np.empty(len(cells), np.int64)
     numeric = pc.match_substring_regex(cells, _NUMBER).to_numpy(zero_copy_only=False) & (not date_format)
-    seconds[numeric] = _from_numbers(cells.filter(numeric).cast(pa.float64()))
+    seconds[numeric] = _from_numbers(pc.replace_substring(cells.filter(numeric), ",", ".").cast(pa.float64()), days)
     seconds[~numeric] = [_parse_cell(cell, date_format, day_first) for cell in cells.filter(~numeric).to_pylist()]
     return seconds[coded.indices.to_numpy()]
 
@@ -123,17 +156,10 @@ def _parse_date(cell: str, date_format: str | None, day_first: bool | None) -> i
         with suppress(ValueError):
             return _seconds(datetime.fromisoformat(cell))
         found = _DAY_AND_MONTH.search(cell)
-        either = found is not None and not cell[: found.start()][-1:].isdigit()
-        if (
-            found
-            and either
-            and day_first is None
-            and int(found[1]) != int(found[3])
-            and max(int(found[1]), int(found[3])) <= 12
-        ):
+        if found and day_first is None and int(found[1]) != int(found[3]) and max(int(found[1]), int(found[3])) <= 12:
             return _AMBIGUOUS
         with warnings.catch_warnings(action="ignore"):  # of unknown zone names, which are read as UTC
-            one, other = (parser.parse(cell, default=day, dayfirst=either and bool(day_first)) for day in _DEFAULTS)
+            one, other = (parser.parse(cell, default=day, dayfirst=bool(found and day_first)) for day in _DEFAULTS)
         return _seconds(one) if one == other else _UNREADABLE  # they differ where the cell has no year
     except (ValueError, ArithmeticError, re.error):
         return _UNREADABLE

@@ -10,29 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist.errors import InputError
-
-BLANKS = frozenset(
-    {
-        "",
-        "na",
-        "n/a",
-        "#n/a",
-        "<na>",
-        "nan",
-        "nat",
-        "null",
-        "none",
-        "nil",
-        "\\n",
-        "-",
-        "--",
-        "\u2013",
-        "\u2014",
-        "?",
-        ".",
-    }
-)
+BLANKS = frozenset(["", *"na n/a #n/a <na> nan nat null none nil \\n - -- \u2013 \u2014 ? .".split()])  # noqa: SIM905
 
 _PLAIN = r"^-?[0-9]{1,15}(\.[0-9]{1,25})?$"
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,3})?"
@@ -129,18 +107,3 @@ def _parse_cell(text: str) -> tuple[float, float]:
 def usual_denominator(column: pa.Array) -> float | None:
     denominators = parse_values(column, ()).denominators
     return None if denominators is None else Counter(denominators[denominators > 0].tolist()).most_common(1)[0][0]
-
-
-def parse_ids(column: pa.Array, name: str) -> pa.Array:
-    """Ids as text that casts back to the stored type. A missing one is empty."""
-    column = decoded(column)
-    try:
-        if pa.types.is_floating(column.type):
-            column = pc.if_else(pc.is_nan(column), None, column)
-            text = column.cast(pa.string())
-            whole = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), 2.0**63))
-            column = pc.if_else(whole, pc.if_else(whole, column, 0).cast(pa.int64()).cast(pa.string()), text)
-        column = column.cast(pa.string())
-    except pa.ArrowException as error:
-        raise InputError(f"The column {name!r} holds {column.type}, not text or numbers. Store it as text.") from error
-    return column.fill_null("") if column.null_count else column

@@ -9,6 +9,7 @@ from mccr_dist import columns
 _USERS = "user customer reviewer member author rater profile visitor client account person consumer guest"
 _ITEMS = "item product movie beer hotel business book offering restaurant film game anime song track wine recipe"
 _ITEMS += " listing place app article course video show venue"
+_EVENTS = "event action behavior behaviour interaction activity"
 
 
 def _names(nouns: str, *endings: str, more: str = "") -> frozenset[str]:
@@ -39,6 +40,7 @@ ROLES: dict[str, tuple[frozenset[str], ...]] = {
         _names("created rated reviewed posted published", "", "at", "on", "date", "time", more="dt day when"),
     ),
     "item_name": (_names(_ITEMS, "name", "title"),),
+    "event": (_names(_EVENTS, "type"), _names(_EVENTS, "", "name")),
 }
 
 # Criteria of the known layouts, and the scale that the layout gives them and the overall rating.
@@ -94,6 +96,11 @@ def candidates(role: str, names: Sequence[str]) -> list[int]:
     return []
 
 
+def other_ids(names: Sequence[str]) -> list[int]:
+    """The columns that are named like the id of something."""
+    return [index for index, name in enumerate(names) if re.fullmatch(r".+id", "".join(words(name)))]
+
+
 def why_not_a_criterion(name: str) -> str | None:
     """What the name says that the column is, if not a rating."""
     parts = words(name)
@@ -112,6 +119,22 @@ def why_not_a_criterion(name: str) -> str | None:
         if set(parts) & set(marks.split()) and not is_rated:
             return what
     return "a time" if parts[-1] in ("time", "at") else None
+
+
+def may_be_a_time(name: str) -> bool | None:
+    """True for a name such as `last_watch_dt`, False for one such as `release_date`, and None where it says nothing."""
+    parts = words(name)
+    if re.search(r"birth|\bdob\b|release|launch|publication|sign ?up|join|regist|since|expir", " ".join(parts)):
+        return False
+    return bool(re.search(r"(date|time|stamp)\b|\b(dt|dttm|ts|utc)\b|\w (at|on)$", " ".join(parts))) or None
+
+
+def is_a_measure(name: str) -> bool:
+    """Whether the name says how much or how long, and not how good."""
+    units = (
+        r"weight|pct|percent|ratio\b|progress|dur\b|duration|seconds|minutes|hours|dwell|count\b|time\b|plays|clicks"
+    )
+    return bool(re.search(units, " ".join(words(name))))
 
 
 def criterion_name(name: str) -> str:

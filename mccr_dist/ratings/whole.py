@@ -1,6 +1,5 @@
 """Reading all the ratings in this process, with the functions that the engines spread over workers."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow.compute as pc
 
 from mccr_dist.columns import ITEM, ITEM_NAME, TIME, USER
 from mccr_dist.config.input import InputSettings
+from mccr_dist.ratings.advice import reading_warnings
 from mccr_dist.ratings.cleaning import clean
 from mccr_dist.ratings.plan import PIECE_BYTES, ReadPlan, plan_read
 from mccr_dist.ratings.reading import join_batches, read_piece
@@ -102,35 +102,3 @@ def read_ratings(
     if check:
         ratings.check()
     return ratings
-
-
-def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> list[str]:
-    """What was decided while reading that the user may want to overrule."""
-    found = [*plan.warnings, *sorted(tally.warnings)]
-    if tally.unknown_times:
-        found.append(
-            f"{tally.unknown_times:,} times cannot be read, so those rows count as the oldest of a repeated pair. "
-            "Set input.date_format to their spelling."
-        )
-    for view, scale in scales.items():
-        values = tally.values.get(view, Counter())
-        if scale.source == "no values":
-            found.append(f"No row has a rating of {view}. Leave it out of input.criteria.")
-        elif scale.source == "data" and (gap := _wide_gap(sorted(v for v in values if scale.low <= v <= scale.high))):
-            found.append(
-                f"{view} has no values between {gap[0]:g} and {gap[1]:g}, and its scale is read as {scale.low:g} to "
-                f"{scale.high:g}. If that is wrong, set input.scales, or list a code for no rating in input.not_rated."
-            )
-        if scale.source != "job" and 0 in scale.markers and values.get(0):
-            found.append(
-                f'{values[0]:,} zeros in {view} are read as "not rated". '
-                f"If its scale starts at 0, set input.scales.{view} to [0, {scale.high:g}]."
-            )
-    return found
-
-
-def _wide_gap(values: list[float]) -> tuple[float, float] | None:
-    if len(values) < 5:
-        return None
-    at = int(np.diff(values).argmax())
-    return (values[at], values[at + 1]) if values[at + 1] - values[at] > 0.45 * (values[-1] - values[0]) else None

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,9 +12,14 @@ import fsspec
 from fsspec.utils import glob_translate
 
 from mccr_dist.errors import InputError
+from mccr_dist.store import delta
 from mccr_dist.store.location import Location
 
 _Entries = dict[Location, dict[str, Any]]
+_OTHER_TABLES = {
+    "Apache Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
+    "Apache Hudi": re.compile(r"(.*)/\.hoodie(/|$)"),
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ def list_inputs(location: Location) -> list[SourceFile]:
     """The files that a path, folder or glob names, sorted.
 
     Below a folder, names that start with `.` or `_` (such as `_SUCCESS`) are passed over, as Parquet readers do.
+    A Delta table gives the data files of its latest version, and the commit that made it.
     """
     found = _find(location)
     if not found:
@@ -52,15 +59,69 @@ def _find(location: Location) -> _Entries:
         roots = {location: location.call(lambda fs, path: fs.info(path))}
     except FileNotFoundError:
         roots = _glob(location) if glob.has_magic(location.uri) else {}
-    files = {}
+    files: _Entries = {}
+    seen = set(roots)
     for root, listed in roots.items():
         if (info := _followed(root, listed))["type"] != "directory":
             files[root] = info
-            continue
-        for file, child in _tree(root, enter_markers=False).items():
-            if child["type"] != "directory" and not any(map(_is_marker, file.uri[len(root.uri) :].split("/"))):
-                files[file] = _followed(file, child)
+        else:
+            seen.update(tree := _tree(root, enter_markers=False))
+            for file, child in tree.items():
+                if child["type"] != "directory" and not any(map(_is_marker, file.uri[len(root.uri) :].split("/"))):
+                    files[file] = _followed(file, child)
+    for file, info in files.items():
+        if info["type"] not in ("file", "directory"):
+            raise InputError(f"{file} is a pipe, socket or device, and the input is read twice. Save it to a file.")
+    if location in files:  # one file is read as it is named, also inside a table
+        return files
+    return _as_tables(files, {entry.uri for entry in seen | _surroundings(roots, files)}, roots, location)
+
+
+def _surroundings(roots: _Entries, files: _Entries) -> set[Location]:
+    """What lies beside the Parquet files, where a glob or a partition folder names only a part of a table."""
+    tops = {
+        replace(file, uri=re.sub(r"(/data)?(/[^/]*=[^/]*)*/[^/]*$", "", file.uri) or "/")
+        for file in files
+        if file.uri.endswith(".parquet")
+    }
+    searched = tuple(f"{root}/" for root in roots if root not in files)
+    found: set[Location] = set()
+    for top in (top for top in tops if not f"{top}/".startswith(searched)):
+        with suppress(InputError):  # the rights may end at the partition
+            found.update(_children(top))
+            found.update(_children(top / "metadata") if top / "metadata" in found else ())
+    return found
+
+
+def _as_tables(files: _Entries, seen: set[str], roots: _Entries, location: Location) -> _Entries:
+    """Leave out the files that a Delta table has removed, and refuse the kinds of table that cannot be read."""
+    tables = {found[1] for uri in seen if (found := re.match(rf"(.*)/{delta.LOG}(/|$)", uri))}
+    tables = {table for table in tables if not _is_hidden(table, roots)}
+    for kind, pattern in _OTHER_TABLES.items():
+        for found in filter(None, map(pattern.match, seen)):
+            if found[1] not in tables and not _is_hidden(found[1], roots):
+                raise InputError(
+                    f"{found[1]} is an {kind} table, whose files may hold deleted and outdated rows. "
+                    "Export its current rows as Parquet, or as a Delta table."
+                )
+    for table in (replace(location, uri=uri) for uri in sorted(tables)):
+        commit, live = delta.latest_version(table)
+        inside = {file: files.pop(file) for file in list(files) if file.uri.startswith(f"{table}/")}
+        folders = tuple(f"{root}/" for root in roots)
+        for file in [commit, *live]:
+            if file in inside:
+                files[file] = inside[file]
+            elif file == commit or file.uri.startswith(folders) or f"{table}/".startswith(folders):
+                try:
+                    files[file] = file.call(lambda fs, path: fs.info(path))
+                except FileNotFoundError:
+                    raise InputError(f"The Delta table {table} lacks its file {file}. Restore it.") from None
     return files
+
+
+def _is_hidden(folder: str, roots: _Entries) -> bool:
+    below = (folder[len(root.uri) :] for root in roots if folder.startswith(f"{root}/"))
+    return any(_is_marker(name) for path in below for name in path.split("/"))
 
 
 def _glob(pattern: Location) -> _Entries:
@@ -112,7 +173,14 @@ def _located(folder: Location, listing: Iterable[dict[str, Any]]) -> _Entries:
 
 
 def _followed(file: Location, info: dict[str, Any]) -> dict[str, Any]:
-    return file.call(lambda fs, path: fs.info(path)) if info.get("islink") else info
+    try:
+        return file.call(lambda fs, path: fs.info(path)) if info.get("islink") else info
+    except FileNotFoundError:
+        raise _dangling(file) from None
+
+
+def _dangling(link: Location) -> InputError:
+    return InputError(f"{link} is a link to a file that does not exist. Restore that file, or remove the link.")
 
 
 def _is_marker(name: str) -> bool:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from mccr_dist import columns
 from mccr_dist.errors import InputError
+from mccr_dist.store.id_types import as_text, from_text
 from mccr_dist.store.runs import RunFolder
 
 
@@ -23,7 +24,7 @@ def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa
         with (run / f"topn/{name}").open() as stream:
             file = pq.ParquetFile(stream)
             for group in range(file.num_row_groups):
-                ids = file.read_row_group(group, [columns.USER])[columns.USER].cast(pa.string())
+                ids = as_text(file.read_row_group(group, [columns.USER])[columns.USER])
                 if pc.any(wanted := pc.is_in(ids, users)).as_py():
                     found.append(file.read_row_group(group).filter(wanted).replace_schema_metadata())
     return found
@@ -32,10 +33,10 @@ def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa
 def typed_users(users: pa.Array, kind: pa.DataType) -> pa.Array:
     """Ids given as strings, in the type of the run's own."""
     try:
-        typed = users.cast(kind)
-    except pa.ArrowInvalid:
+        typed = from_text(users, kind)
+    except ValueError:
         typed = None
-    if typed is None or not typed.cast(pa.string()).equals(users):
+    if typed is None or not as_text(typed).equals(users):
         raise InputError(f"The user ids of this run are of type {kind}, and some of those asked for are not.")
     return typed
 

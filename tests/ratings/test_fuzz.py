@@ -3,6 +3,7 @@
 import ast
 import gzip
 import random
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,11 @@ from hypothesis import strategies as st
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import read_ratings, text
+from mccr_dist.ratings.formats import delimited
 from mccr_dist.ratings.formats.delimited import Delimited
-from mccr_dist.ratings.formats.quoting import split_one_by_one, split_quoted
+from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.formats.records import parse_literal
-from mccr_dist.ratings.times import parse_times
+from mccr_dist.ratings.times import Spelling, parse_times
 from mccr_dist.ratings.values import parse_values
 from mccr_dist.store import Location, list_inputs
 
@@ -83,16 +85,13 @@ def test_a_file_cut_short_is_never_read_as_if_whole(write, read):
 )
 def test_the_fast_csv_path_agrees_with_the_plain_one(parts):
     data = b"".join(parts) + b"\n"
-    newlines = np.flatnonzero(np.frombuffer(data, np.uint8) == 10) + 1
-    ends, regular = split_quoted(data, newlines, True, ",")
-    assert ends.tolist() == split_one_by_one(data, True, ",").tolist()
+    source = Delimited(Location("/ratings.csv"), ("x", "y"), None, "utf-8", Dialect(",", True, 2))
+    with mock.patch.object(delimited, "_FEW_LINES", 1):
+        ends, regular = source.split(data, text.line_ends(data), True)
+    assert ends.tolist() == source.dialect.split(data, text.line_ends(data), True)[0].tolist()
 
-    source = Delimited(Location("/ratings.csv"), ("x", "y"), None, "utf-8")
-    lines = np.arange(1, len(ends) + 1)
-    fast, plain = (
-        source.parse(text.Block(data, np.append(0, ends), lines, len(ends) + 1, path), [0, 1], [])
-        for path in (regular, False)
-    )
+    records, lines = text.records_of(data, np.append(0, ends)), np.arange(1, len(ends) + 1)
+    fast, plain = (source.parse(text.Block(records, lines, path), [0, 1], []) for path in (regular, False))
     assert (fast.columns, fast.lines.tolist(), fast.broken) == (plain.columns, plain.lines.tolist(), plain.broken)
 
 
@@ -104,7 +103,7 @@ def test_any_cell_is_read_on_its_own_merits(cells):
     values = parse_values(column, ()).values
     assert not np.isinf(values).any()
     np.testing.assert_array_equal(values, [parse_values(cell, ()).values[0] for cell in alone])
-    assert parse_times(column, None, None).seconds.tolist() == [parse_times(c, None, None).seconds[0] for c in alone]
+    assert parse_times(column, Spelling()).seconds.tolist() == [parse_times(c, Spelling()).seconds[0] for c in alone]
 
 
 def test_the_fast_dict_parser_agrees_with_python():

@@ -180,7 +180,7 @@ def zipped():
     [
         ("", "no rows"),
         (HEADER + "\n,,\n", "no rows"),
-        ('[{"user": 1, "item": 2}]', "not JSON Lines"),
+        ('{\n "data": [{"user": 1, "item": 2}]}', "no array of records"),
         ('{"user": 1, "item"\n', "can be read as jsonl"),
         ("<!DOCTYPE html><html>", "web page"),
         (zipped(), "zip archive"),
@@ -216,10 +216,18 @@ def test_settings_survive_the_job_file():
         {"drop_users": [7]},
         {"scales": {"a": [5, 1]}},
         {"encoding": "rot13"},
-        {"delimiter": "::"},
+        {"delimiter": '"'},
         {"columns": {"user": 0}},
     ],
 )
 def test_bad_settings(bad):
     with pytest.raises(ValidationError, match=next(iter(bad))):
         InputSettings(**bad)
+
+
+def test_ids_spelled_both_as_integers_and_as_floats_are_pointed_out(read, write, tmp_path):
+    write(HEADER + "7.0,1.0,5\n", "in/1.csv")
+    assert not read(tmp_path / "in").summary()["warnings"]
+    write(HEADER + "7,1.0,1\n", "in/2.csv")
+    (warning,) = read(tmp_path / "in").summary()["warnings"]
+    assert "user ids are spelled both like 7 (1 rows) and like 7.0 (1 rows)" in warning

@@ -126,3 +126,23 @@ def test_a_fraction_of_another_scale_is_rejected(read):
 def test_an_overall_column_without_values_is_an_error(read):
     with pytest.raises(InputError, match="No row has an overall rating"):
         read(column(["", "NA", "-1"]))
+
+
+def test_a_thumb_down_is_a_rating(read):
+    summary = read(column([1, 1, -1])).summary()
+    assert (summary["scales"]["overall"]["low"], summary["rated"], summary["liked"]) == (
+        -1,
+        {"overall": 3},
+        {"overall": 2},
+    )
+    assert "thumb down" in read(column([1, 0, -1])).summary()["warnings"][0]
+    assert read(column(["5,1", "2,-1"], "rating,taste")).table["taste"].to_pylist() == [1, None]
+
+
+@pytest.mark.parametrize("top", [5, 10, 100])
+def test_a_heap_of_zeros_is_pointed_out(top, read):
+    clean = steps(0, top)
+    assert not read(column(clean)).summary()["warnings"]
+    content = column(clean + [0] * len(clean))
+    assert "input.not_rated" in read(content).summary()["warnings"][0]
+    assert read(content, not_rated=[0]).scales["overall"].low == 1

@@ -1,3 +1,7 @@
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mccr_dist.errors import InputError
@@ -56,3 +60,33 @@ def test_an_unreadable_time_costs_the_row_only_where_time_is_used(read):
 
 def test_the_date_is_preferred_to_a_time_of_day(read):
     assert read("user,item,time,date\na,x,10:30,2020-12-25").table["time"].to_pylist() == [CHRISTMAS]
+
+
+@pytest.mark.parametrize(("cell", "seconds"), [("44190", 0), ("44190.5", 43_200), ("44190,000706", 61)])
+def test_a_spreadsheet_s_day_numbers(cell, seconds, read):
+    ratings = read(dated(f"a;x;5;{cell}", "b;x;1;2020-12-25"))
+    assert ratings.table["time"].to_pylist() == [CHRISTMAS + seconds, CHRISTMAS]
+    assert "day numbers" in ratings.summary()["warnings"][0]
+
+
+def test_other_small_numbers_keep_their_order_and_are_pointed_out(read):
+    ratings = read(dated("a;x;5;90000", "a;x;1;44190", "b;x;1;3"))
+    assert ratings.table["time"].to_pylist() == [90_000, 3]
+    assert "seconds in 1970" in ratings.summary()["warnings"][0]
+
+
+def test_ambiguous_dates_are_pointed_out(read):
+    (warning,) = read(dated("a;x;5;05/04/2009", "b;x;1;04/04/2009")).summary()["warnings"]
+    assert ("1 times could have the day or the month first" in warning, "input.date_format" in warning) == (True, True)
+
+
+@pytest.mark.parametrize("cell", ["9999-12-31", "99991231", "INT96"])
+def test_the_year_9999_is_the_latest_of_a_pair_and_otherwise_no_time(cell, read, tmp_path):
+    content = dated(f"a;x;1;{cell}", "a;x;5;2020-12-25", "b;x;4;2020-12-25")
+    if cell == "INT96":
+        times = [datetime(9999, 12, 31), datetime(2020, 12, 25), datetime(2020, 12, 25)]
+        table = pa.table({"user": list("aab"), "item": list("xxx"), "rating": [1, 5, 4], "date": times})
+        pq.write_table(table, content := tmp_path / "in", use_deprecated_int96_timestamps=True, store_schema=False)
+    ratings = read(content)
+    assert ratings.table.select(["overall", "time"]).to_pydict() == {"overall": [1, 4], "time": [None, CHRISTMAS]}
+    assert "9999" in ratings.summary()["warnings"][0]

@@ -1,91 +1,113 @@
 """The file formats, recognised by content and never by name."""
 
 import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits
-from mccr_dist.ratings.formats.base import SAMPLE_BYTES, Cells, Source
-from mccr_dist.ratings.formats.header import HeaderScore, sniff_delimited
+from mccr_dist.ratings.formats.base import POSITION_BITS, SAMPLE_BYTES, Cells, Source
+from mccr_dist.ratings.formats.delimited import Delimited
+from mccr_dist.ratings.formats.dialect import Dialect
+from mccr_dist.ratings.formats.header import HeaderScore, continues, sniff_delimited
 from mccr_dist.ratings.formats.parquet import Parquet
-from mccr_dist.ratings.formats.records import JsonLines, PythonDicts, Records, Snap
-from mccr_dist.ratings.text import UTF8, Text, decode, is_utf8, read_head, sniff_text
-from mccr_dist.store import Location
+from mccr_dist.ratings.formats.records import JsonArray, JsonLines, PythonDicts, Records, Snap
+from mccr_dist.ratings.text import UTF8, Text, decode, is_utf8, read_head, text_of
+from mccr_dist.store import Location, SourceFile
+from mccr_dist.store.delta import data_files
 
-__all__ = ["Cells", "Source", "open_source"]
+__all__ = ["POSITION_BITS", "Cells", "Source", "open_sources"]
 
-_RECORDS: dict[str, type[Records]] = {"jsonl": JsonLines, "python-dicts": PythonDicts, "snap": Snap}
-_LINE_STARTS = {
-    "jsonl": re.compile(r'\{\s*"'),
-    "python-dicts": re.compile(r"\{\s*[ub]?'"),
-    "snap": re.compile(r"[A-Za-z_][\w/.-]* ?:(\s|$)"),
-}
-_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x19]")
+_RECORDS: dict[str, type[Records]] = {"json": JsonArray, "jsonl": JsonLines, "python-dicts": PythonDicts, "snap": Snap}
+_LINE_STARTS = {"jsonl": r'\{\s*"', "python-dicts": r"\{\s*[ub]?'", "snap": r"[A-Za-z_][\w/.-]* ?:(\s|$)"}
 _OTHER_FILES = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"SQLite format": "a SQLite database. Export the ratings as CSV",
-    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    rb"SQLite format": "a SQLite database. Export the ratings as CSV",
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"(?s).{257}ustar": "a tar archive. Unpack it, and give the ratings file in it",
+}
+_OTHER_TEXT = {
+    rb'\s*(\[\s*\[|\{\s*\n\s*")': "one JSON document, but no array of records. Write one, as `jq .FIELD` does",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML. Download the ratings again, as CSV or JSON Lines",
 }
 
 
-def open_source(location: Location, settings: InputSettings, score: HeaderScore) -> Source:
-    """Recognise one file from its start. An empty file has no names."""
-    with location.open() as file:
-        magic = file.read(32)
-    if settings.format == "parquet" or (settings.format is None and magic.startswith(b"PAR1")):
-        return Parquet.sniff(location)
-    for mark, what in _OTHER_FILES.items():
-        if magic.startswith(mark):
-            raise InputError(f"{location} is {what}.")
-    text = sniff_text(location, magic, settings.encoding)
-    head = _whole_lines(text, settings)
+def open_sources(
+    files: Sequence[SourceFile], settings: InputSettings, score: HeaderScore
+) -> Iterator[tuple[Source, int]]:
+    """Recognise each file from its start, and give its size. An empty file has no names."""
+    earlier: Source | None = None
+    for file, member in data_files(files):
+        head, compression = read_head(file.location, Text(), SAMPLE_BYTES)
+        if member or settings.format == "parquet" or (settings.format is None and head.startswith(b"PAR1")):
+            if compression:
+                raise InputError(f"{file.location} is a Parquet file inside {compression}. Unpack it first.")
+            yield Parquet.sniff(file.location, member), file.size
+        else:
+            source = _open_text(
+                file.location, text_of(head, compression, settings.encoding), head, settings, score, earlier
+            )
+            earlier = source if source.has_rows else earlier
+            yield source, file.size
+
+
+def _open_text(
+    location: Location, text: Text, head: bytes, settings: InputSettings, score: HeaderScore, earlier: Source | None
+) -> Source:
+    _refuse(location, head, _OTHER_FILES)
+    if text != Text(text.compression):
+        head = read_head(location, text, SAMPLE_BYTES)[0]
+    control = re.findall(rb"[\x00-\x08\x0e-\x19]", head[:4096])
+    if len(control) > max(2, len(head[:4096]) // 20) and (b"\0" in control or len(set(control)) > 3):  # Hive uses three
+        raise InputError(f"{location} is neither Parquet nor text. Give CSV, JSON or Parquet, or set input.encoding.")
+    _refuse(location, head, {} if settings.format else _OTHER_TEXT)
+    kind: str = settings.format or ("json" if re.match(rb"\s*\[\s*[{\]]", head) else "")
+    head = head if kind == "json" else _whole_lines(location, text, head)
     encoding = text.encoding or (UTF8 if is_utf8(head) else "latin-1")
-    kind = settings.format or _recognise(head)
-    if kind == "csv":
-        return sniff_delimited(text, encoding, head, settings, score)
+    if isinstance(earlier, Delimited) and not kind and earlier.dialect.width > 1 and continues(earlier, head, settings):
+        return replace(earlier, location=location, text=text, encoding=encoding)
+    if (kind := kind or _recognise(head, score)) == "csv":
+        found = sniff_delimited(Delimited(location, (), text, encoding, Dialect()), head, settings, score)
+        is_empty = len(head) < SAMPLE_BYTES // 2 and not head.split(b"\n", found.first_line - 1)[-1].strip()
+        return replace(found, has_rows=False) if is_empty else found
     criteria = settings.criteria.values() if isinstance(settings.criteria, dict) else settings.criteria or ()
     source = _RECORDS[kind](location, (), text, encoding).with_names([c for c in criteria if isinstance(c, str)])
-    if not source.names and head.strip(b"{} \t\r\n"):
+    if not source.names and head.strip(b"[]{} \t\r\n"):
         raise InputError(
             f"No record at the start of {location} can be read as {kind}. Check the file and input.format."
         )
     return source
 
 
-def _whole_lines(text: Text, settings: InputSettings) -> bytes:
-    """The start of the file, if it is text of a kind that can be read."""
+def _refuse(location: Location, head: bytes, kinds: dict[bytes, str]) -> None:
+    for pattern, what in kinds.items():
+        if re.match(pattern, head):
+            raise InputError(f"{location} is {what}.")
+
+
+def _whole_lines(location: Location, text: Text, head: bytes) -> bytes:
     size = SAMPLE_BYTES
-    head = read_head(text, size)
-    if head.startswith(b"PAR1") and text.compression:
-        raise InputError(f"{text.location} is a Parquet file inside {text.compression}. Unpack it first.")
-    if head[257:262] == b"ustar":
-        raise InputError(f"{text.location} is a tar archive. Unpack it, and give the ratings file in it.")
-    if len(_CONTROL.findall(head[:4096])) > max(2, len(head[:4096]) // 20):
-        raise InputError(
-            f"{text.location} is neither Parquet nor text. Give CSV, JSON Lines or Parquet, or set input.encoding."
-        )
-    if settings.format is None and re.match(rb'\s*(\[\s*[\[{\]]|\{\s*\n\s*")', head):
-        raise InputError(
-            f"{text.location} is one JSON document, not JSON Lines. Write a rating a line, as `jq -c '.[]'` does."
-        )
-    if settings.format is None and re.match(rb"\s*<(!doctype|html|\?xml)", head, re.IGNORECASE):
-        raise InputError(f"{text.location} is a web page or XML. Download the ratings again, as CSV or JSON Lines.")
-    if len(head) >= size - 3 and head.count(b"\n") < 3:
-        size = limits.RECORD_BYTES + 4
-        head = read_head(text, size)
+    if len(head) >= size - 3 and head.strip().count(b"\n") < 3:
+        head = read_head(location, text, size := limits.RECORD_BYTES + 4)[0]
     if len(head) < size - 3:
         return head + b"\n"
-    if b"\n" not in head:
+    if b"\n" not in head.lstrip():
         raise InputError(
-            f"The first line of {text.location} is longer than the limit of {limits.RECORD_BYTES >> 20} MiB. "
-            "Give a file with one rating a line."
+            f"The first line of {location}, with any empty lines before it, is longer than the limit of "
+            f"{limits.RECORD_BYTES >> 20} MiB. Give a file with one rating a line."
         )
     return head[: head.rfind(b"\n") + 1]
 
 
-def _recognise(head: bytes) -> str:
-    lines = [line for line in map(str.strip, decode(head).split("\n", 400)[:400]) if line]
-    counts = {kind: sum(bool(start.match(line)) for line in lines) for kind, start in _LINE_STARTS.items()}
-    kind = max(counts, key=counts.__getitem__)
-    return kind if 2 * counts[kind] > len(lines) else "csv"
+def _recognise(head: bytes, score: HeaderScore) -> str:
+    """The format that most lines have. The `Label: text` lines of a quoted review name no user and no item."""
+    lines = [line for line in (decode(line[:200]).strip() for line in head.split(b"\n", 400)[:400]) if line]
+    for kind, start in _LINE_STARTS.items():
+        found = list(filter(re.compile(start).match, lines))
+        if 2 * len(found) > len(lines) and (
+            kind != "snap" or found[0] == lines[0] or score([line.partition(":")[0] for line in found]) > 1
+        ):
+            return kind
+    return "csv"

@@ -1,165 +1,151 @@
 """CSV, TSV and RecBole's `.inter`."""
 
-import csv
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from mccr_dist.ratings import limits, text
+from mccr_dist.ratings import text
 from mccr_dist.ratings.formats.base import Cells, TextSource
-from mccr_dist.ratings.formats.quoting import record_pattern, split_quoted
+from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.text import Block, Span, decode, is_utf8
 
 _BOM = "\ufeff"
 _MOST_THREADS = 4
-
-
-def split_cells(record: str, delimiter: str, quoted: bool) -> list[str] | None:
-    """The trimmed cells of one record; None where its quotes do not pair up."""
-    if not (quoted and '"' in record):
-        return [cell.strip() for cell in record.split(delimiter)]
-    if not record_pattern(delimiter).fullmatch(record.encode()):
-        return None
-    if csv.field_size_limit() < limits.RECORD_BYTES:
-        csv.field_size_limit(limits.RECORD_BYTES)
-    try:
-        return [
-            cell.strip() for cell in next(csv.reader([record], delimiter=delimiter, skipinitialspace=delimiter != " "))
-        ]
-    except csv.Error:  # a carriage return in the middle of a line
-        return None
+_FEW_LINES = 100  # for which a call to Arrow costs more than it saves
 
 
 @dataclass(frozen=True)
 class Delimited(TextSource):
-    """Arrow parses the regular rows. The few others go one by one through `split_cells`, which has the last word."""
+    """Arrow parses the regular rows. The few others go one by one through the dialect, which has the last word."""
 
     format = "csv"
-    delimiter: str = ","
-    quoted: bool = True
+    dialect: Dialect
     has_header: bool = True
-    first_line: int = 1
     quotes_all_text: bool = False  # as R writes; a bare NA is then a missing value, even among ids
 
     def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
-        return split_quoted(data, newlines, final, self.delimiter) if self.quoted else (newlines, True)
+        if not (self.dialect.quoted and b'"' in data):
+            return newlines, True
+        mark = re.escape(self.dialect.delimiter).encode()
+        padded = b' "' in data and re.search(rb'(?:^|\n|%s) +"(?!"[^\r\n%s])' % (mark, mark), data)
+        if len(newlines) > _FEW_LINES and not padded and (b"\\" not in data or b'\\"' not in data):
+            with suppress(pa.ArrowInvalid):  # at a row of another width
+                rows = self._arrow(pa.py_buffer(data)[: newlines[-1]], {"none": pa.null()}).num_rows
+                if rows == len(newlines) and self.dialect.cells(decode(data[newlines[-2] : newlines[-1]])):
+                    return newlines, True
+        ends, regular = self.dialect.split(data, newlines, final)
+        return ends, regular and not padded
 
-    def read(self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = ()) -> Iterator[Cells]:
+    def read(
+        self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = (), more: Sequence[Self] = ()
+    ) -> Iterator[Cells]:
         """Arrow parses without the interpreter lock, so a few blocks are parsed ahead."""
         threads = min(pa.cpu_count(), _MOST_THREADS)
         ahead: deque[Future[Cells]] = deque()
         with ThreadPoolExecutor(threads) as pool:
-            for block in self.blocks(span, text.BLOCK_BYTES):
+            for block in self.blocks(span, text.BLOCK_BYTES, more):
                 ahead.append(pool.submit(self.parse, block, wanted, repetitive))
                 if len(ahead) > threads:
                     yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
+            yield from (future.result() for future in ahead)
 
     def parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
-        skip = int(np.searchsorted(block.lines, self.first_line))
-        block = replace(block, bounds=block.bounds[skip:], lines=block.lines[skip:])
-        return replace(self._parse(block, wanted, repetitive), warnings=self._swallowed_rows(block))
-
-    def _swallowed_rows(self, block: Block) -> frozenset[str]:
-        """Two stray quotes can make one valid cell of the rows between them."""
-        marks, mark = len(self.names) - 1, self.delimiter.encode()
-        several_lines = np.diff(block.lines, append=block.next_line) > 1
-        for at in np.flatnonzero(several_lines & (marks > 1)).tolist():
-            record = block.record(at)
-            if record.count(mark) >= 2 * marks and all(line.count(mark) == marks for line in record.splitlines()):
-                return frozenset(
-                    {
-                        f"A quoted cell on line {block.lines[at]:,} of {self.location.name} runs over lines that look "
-                        "like rows. If quotes are plain text in this file, set input.quoted to false."
-                    }
-                )
-        return frozenset()
-
-    def _parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
-        parsed = self._parse_regular(block, wanted, repetitive) if block.regular and len(block.lines) else None
-        if parsed is None:
-            return self._parse_each(block.texts(), wanted)
-        columns, rows = parsed
-        if len(rows) == len(block.lines):
-            return Cells(columns, block.lines)
-        left = np.ones(len(block.lines), bool)
-        left[rows] = False
-        rest = self._parse_each(
-            ((int(block.lines[at]), decode(block.record(at))) for at in np.flatnonzero(left).tolist()), wanted
-        )
-        if not len(rest.lines):
-            return Cells(columns, block.lines[rows], rest.broken)
+        columns, rows = self._parse_regular(block, wanted, repetitive)
+        rest = self._parse_each(block.texts(np.delete(np.arange(len(block.lines)), rows)), wanted)
         lines = np.concatenate([block.lines[rows], rest.lines])
-        order = np.argsort(lines, kind="stable")
-        merged = {i: pa.concat_arrays([columns[i].cast(pa.string()), rest.columns[i]]).take(order) for i in wanted}
-        return Cells(merged, lines[order], rest.broken)
+        if len(rest.lines) or not columns:
+            order = np.argsort(lines, kind="stable")
+            parts = {i: [columns[i].cast(pa.string())] if columns else [] for i in wanted}
+            columns, lines = (
+                {i: pa.concat_arrays([*parts[i], rest.columns[i]]).take(order) for i in wanted},
+                lines[order],
+            )
+        return replace(rest, columns=columns, lines=lines, warnings=self._swallowed_rows(block))
 
-    def _parse_regular(
-        self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]
-    ) -> tuple[dict[int, pa.Array], np.ndarray] | None:
-        """The columns of the rows that need no second look, and which rows those are."""
-        data = pa.py_buffer(block.data)[block.bounds[0] : block.bounds[-1]]
-        if not is_utf8(block.data):
-            data = pa.py_buffer(decode(data.to_pybytes()).encode())
-        uneven: list[int] = []
+    def _swallowed_rows(self, block: Block) -> list[tuple[int, str]]:
+        """Two stray quotes can make one valid cell of the rows between them."""
+        marks, mark = len(self.names) - 1, self.dialect.delimiter.encode()
+        for at in np.flatnonzero((np.diff(block.lines, append=0) != 1) & (marks > 1)).tolist():
+            record = block.records[at].as_py()
+            if record.count(mark) >= 2 * marks and all(line.count(mark) == marks for line in record.splitlines()):
+                warning = "A quoted cell on line $line of $file runs over lines that look like rows. "
+                return [
+                    (block.lines[at], warning + "If quotes are plain text in this file, set input.quoted to false.")
+                ]
+        return []
 
-        def set_aside(row: arrow_csv.InvalidRow) -> str:
-            uneven.append(row.number - 1)
-            return "skip"
-
-        coded = pa.dictionary(pa.int32(), pa.string())
-        table = arrow_csv.read_csv(
+    def _arrow(self, data: Any, types: dict[str, pa.DataType], on_uneven: Any = None) -> pa.Table:
+        if len(self.dialect.delimiter) > 1:
+            data = pa.py_buffer(data.to_pybytes().replace(self.dialect.delimiter.encode(), self.dialect.mark.encode()))
+        names = [str(index) for index in range(len(self.names))]
+        return arrow_csv.read_csv(
             data,
-            arrow_csv.ReadOptions(
-                column_names=[str(i) for i in range(len(self.names))], use_threads=False, block_size=len(data) + 1
-            ),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
             arrow_csv.ParseOptions(
-                delimiter=self.delimiter,
-                quote_char='"' if self.quoted else False,
+                delimiter=self.dialect.mark,
+                quote_char=self.dialect.quoted and '"',
                 newlines_in_values=True,
                 ignore_empty_lines=False,
-                invalid_row_handler=set_aside,
+                invalid_row_handler=on_uneven,
             ),
             arrow_csv.ConvertOptions(
-                include_columns=[str(i) for i in wanted],
-                column_types={str(i): coded if i in repetitive else pa.string() for i in wanted},
+                include_columns=list(types),
+                include_missing_columns=True,
+                column_types=types,
                 check_utf8=False,
                 null_values=["NA"],
                 strings_can_be_null=self.quotes_all_text,
                 quoted_strings_can_be_null=False,
             ),
         )
-        if table.num_rows + len(uneven) != len(block.lines):  # Arrow also ends a row at a lone carriage return
-            return None
-        rows = np.delete(np.arange(len(block.lines)), uneven)
-        columns = {i: _trimmed(table[str(i)]) for i in wanted}
-        # An empty row and a repeated header show in any column; two are enough to leave few false alarms.
-        doubtful = self._blank_or_name(columns, wanted[0])
-        if doubtful.true_count and len(wanted) > 1:
-            doubtful = pc.and_(doubtful, self._blank_or_name(columns, wanted[1]))
-        if doubtful.true_count:
-            keep = pc.invert(doubtful)
-            return {i: column.filter(keep) for i, column in columns.items()}, rows[keep.to_numpy(zero_copy_only=False)]
-        return columns, rows
 
-    def _blank_or_name(self, columns: dict[int, pa.Array], index: int) -> pa.Array:
-        name = self.names[index]
-        return pc.is_in(columns[index], pa.array(["", None, name, _BOM + name, f'{_BOM}"{name}"']))
+    def _parse_regular(
+        self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]
+    ) -> tuple[dict[int, pa.Array], np.ndarray]:
+        """The columns of the rows that need no second look, and which rows those are."""
+        rows, uneven = np.arange(len(block.lines)), list[int]()
+        if not (block.regular and len(rows)):
+            return {}, rows[:0]
+
+        def set_aside(row: arrow_csv.InvalidRow) -> str:
+            uneven.append(row.number - 1)
+            return "skip"
+
+        data = block.records.buffers()[2]
+        data = data if is_utf8(data) else pa.py_buffer(decode(data.to_pybytes()).encode())
+        coded = pa.dictionary(pa.int32(), pa.string())
+        table = self._arrow(data, {str(i): coded if i in repetitive else pa.string() for i in wanted}, set_aside)
+        if table.num_rows + len(uneven) != len(rows):  # Arrow also ends a row at a lone carriage return
+            return {}, rows[:0]
+        rows, columns = np.delete(rows, uneven), {i: self._trimmed(table[str(i)].combine_chunks()) for i in wanted}
+        # An empty row and a repeated header show in any column; two are enough to leave few false alarms.
+        doubtful = np.ones(len(rows), bool)
+        for index, name in ((index, self.names[index]) for index in wanted[:2]):
+            marks = pa.array(["", None, name, _BOM + name, f'{_BOM}"{name}"'])
+            doubtful &= doubtful.any() and pc.is_in(columns[index], marks).to_numpy(zero_copy_only=False)
+        return ({i: cells.filter(~doubtful) for i, cells in columns.items()} if doubtful.any() else columns), rows[
+            ~doubtful
+        ]
+
+    def _trimmed(self, cells: pa.Array) -> pa.Array:
+        if pa.types.is_dictionary(cells.type):
+            return pa.DictionaryArray.from_arrays(cells.indices, self._trimmed(cells.dictionary), safe=False)
+        mark, delimiter = self.dialect.mark, self.dialect.delimiter
+        return pc.utf8_trim_whitespace(cells if mark == delimiter else pc.replace_substring(cells, mark, delimiter))
 
     def _parse_each(self, records: Iterable[tuple[int, str]], wanted: Sequence[int]) -> Cells:
-        rows: list[list[str | None]] = []
-        lines, broken = [], []
-        width = len(self.names)
+        rows, lines, broken, width = [], [], [], len(self.names)
         for line, record in records:
-            cells = split_cells(record.removeprefix(_BOM), self.delimiter, self.quoted)
+            cells = self.dialect.cells(record.removeprefix(_BOM))
             if cells is None:
                 broken.append((line, "a quote is not closed"))
             elif not any(cells) or cells == ["\x1a"] or (self.has_header and tuple(cells) == self.names):
@@ -170,28 +156,11 @@ class Delimited(TextSource):
                 broken.append((line, f"too many cells: {len(cells)} for {width} columns"))
             else:
                 if self.quotes_all_text and "NA" in cells:
-                    marked = split_cells(record.replace('"NA"', '"quoted"'), self.delimiter, self.quoted) or cells
+                    marked = self.dialect.cells(record.replace('"NA"', '"quoted"')) or cells
                     cells = ["" if mark == "NA" else cell for cell, mark in zip(cells, marked, strict=False)]
                 rows.append([cells[index] if index < len(cells) else "" for index in wanted])
                 lines.append(line)
         return Cells.of_rows(wanted, rows, lines, broken)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"delimiter": self.delimiter, "header": self.has_header}
-
-
-def _trimmed(column: pa.ChunkedArray) -> pa.Array:
-    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if pa.types.is_dictionary(array.type):
-        return pa.DictionaryArray.from_arrays(array.indices, pc.utf8_trim_whitespace(array.dictionary), safe=False)
-    return pc.utf8_trim_whitespace(array) if _may_be_padded(array) else array
-
-
-def _may_be_padded(cells: pa.Array) -> bool:
-    """False where every cell starts and ends with visible ASCII, which is much quicker to tell than to trim."""
-    _, offsets, data = cells.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1)
-    if not len(cells) or not bounds[-1]:
-        return False
-    signed = np.frombuffer(data, np.int8, bounds[-1])
-    return min(signed.take(bounds[:-1], mode="clip").min(), signed.take(bounds[1:] - 1, mode="clip").min()) <= ord(" ")
+        return super().describe() | {"delimiter": self.dialect.delimiter, "header": self.has_header}

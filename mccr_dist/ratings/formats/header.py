@@ -2,120 +2,126 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits
-from mccr_dist.ratings.formats.delimited import Delimited, split_cells
-from mccr_dist.ratings.formats.quoting import split_one_by_one
-from mccr_dist.ratings.text import Text, decode
+from mccr_dist.ratings.formats.delimited import Delimited
+from mccr_dist.ratings.formats.dialect import Dialect
+from mccr_dist.ratings.text import decode, line_ends
 
 # How many of the needed columns a row names.
 HeaderScore = Callable[[Sequence[str]], int]
 
-_DELIMITERS = ",\t;| "
+_RARE_DELIMITER = re.compile(r"[\x01-\x08\x1c-\x1f]|(?!\|\|)[:|~^#@]{2,3}|[~^]")
 _NUMBER = re.compile(r"[-+]?\d+([.,/]\d+)?")
 _ROWS = 4 * limits.TITLE_ROWS
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     line: int
-    next_line: int
+    text: str
     cells: list[str]
-    quotes: int
 
 
-def sniff_delimited(text: Text, encoding: str, head: bytes, settings: InputSettings, score: HeaderScore) -> Delimited:
-    """The reading under which a row names the most columns, or else under which the most rows are equally wide."""
+def sniff_delimited(source: Delimited, head: bytes, settings: InputSettings, score: HeaderScore) -> Delimited:
+    """Give a source its dialect and names. The header is the row that names the most columns."""
 
     def named(row: _Row) -> int:
         wordy = [cell for cell in row.cells[: limits.COLUMNS] if not _NUMBER.fullmatch(cell)]
         return 0 if settings.header is False else score(wordy)
 
-    readings: dict[str, list[_Row]] = {}
-    for mark in settings.delimiter or _DELIMITERS:
-        rows = readings[mark] = _rows(head, mark, settings.quoted)
-        if rows and named(rows[0]) > 1 and len(rows[0].cells) == _usual_width(rows)[0]:
-            readings = {mark: rows}
+    head = head[: line_ends(head)[: 5 * _ROWS][-1]]
+    rare = [mark for mark, _ in Counter(_RARE_DELIMITER.findall(decode(head))).most_common(1)]
+    readings, merits = {}, {}
+    for mark in [settings.delimiter] if settings.delimiter else sorted([*",\t;|", *rare, " "], key=len, reverse=True):
+        rows = readings[mark] = _rows(head, Dialect(mark, settings.quoted))
+        most = max((named(row) for row in rows[: limits.TITLE_ROWS + 1] if len(row.cells) > 1), default=0)
+        merits[mark] = (_usual_width(rows) > 1 and mark != " ", most, _usual_width(rows) > 1)
+        if rows and named(rows[0]) > 1 and len(rows[0].cells) == _usual_width(rows):
+            merits = {mark: merits[mark]}
             break
-
-    def merit(mark: str) -> tuple[bool, int, bool, int, bool]:
-        width, count = _usual_width(readings[mark])
-        best = max((named(row) for row in readings[mark][: limits.TITLE_ROWS + 1] if len(row.cells) > 1), default=0)
-        return width > 1 and mark != " ", best, width > 1, count, mark == "\t"
-
-    delimiter = max(readings, key=merit) if len(readings) > 1 else mark
-    rows = readings[delimiter]
-    if not rows:
+    best = [mark for mark, merit in merits.items() if merit == max(merits.values())]
+    mark = "\t" if "\t" in best else _detect(head, best) if best[1:] else best[0]
+    if not (rows := readings[mark]):
         if re.search(rb"\w", head):
             raise InputError(
-                f"No row at the start of {text.location} can be read. Check input.format and input.quoted."
+                f"No row at the start of {source.location} can be read. Check input.format and input.quoted."
             )
-        return Delimited(text.location, (), text, encoding)
-    width = _usual_width(rows)[0]
-    first = max(_possible_headers(rows, width), key=lambda row: (named(row), len(row.cells) == width))
-    by_position = isinstance(settings.columns.user, int) and isinstance(settings.columns.item, int)
-    has_header = _is_header(first, rows, named(first), by_position) if settings.header is None else settings.header
+        return replace(source, has_rows=False)
+
+    # The first row that looks like data must never be passed over as a title.
+    width = _usual_width(rows)
+    top = next((at for at, row in enumerate(rows) if _is_data(row.cells, width)), len(rows))
+    first = max(rows[: min(top, limits.TITLE_ROWS) + 1], key=lambda row: (named(row), len(row.cells) == width))
+    below = [row.cells for row in rows if row.line > first.line]
     if max(len(first.cells), width) > limits.COLUMNS:
-        raise InputError(f"{text.location} has more than the limit of {limits.COLUMNS:,} columns. Export fewer.")
-    if has_header:
-        names, line = tuple(first.cells), first.next_line
-        below = [row.cells for row in rows if row.line >= line]
-        # R's write.table names no column for the row labels that it writes first.
-        if width == len(names) + 1 and all(cells[0] == str(n) and cells[-1] for n, cells in enumerate(below, 1)):
-            names = ("", *names)
-    else:
-        names, line = tuple(f"column_{n}" for n in range(1, width + 1)), 1
-    quotes_all_text = has_header and settings.quoted and first.quotes >= 2 * len(first.cells)
-    return Delimited(
-        text.location, names, text, encoding, delimiter, settings.quoted, has_header, line, quotes_all_text
+        raise InputError(f"{source.location} has more than the limit of {limits.COLUMNS:,} columns. Export fewer.")
+    if not (_is_header(first.cells, below, named(first), settings) if settings.header is None else settings.header):
+        names = tuple(f"column_{n}" for n in range(1, width + 1))
+        return replace(source, names=names, dialect=Dialect(mark, settings.quoted, width), has_header=False)
+    # R's write.table names no column for the row labels that it writes first.
+    labelled = width == len(first.cells) + 1 and all(
+        cells[0] == str(n) and cells[-1] for n, cells in enumerate(below, 1)
+    )
+    return replace(
+        source,
+        names=("",) * labelled + tuple(first.cells),
+        dialect=Dialect(mark, settings.quoted, labelled + len(first.cells)),
+        first_line=first.line + first.text.count("\n"),
+        quotes_all_text=settings.quoted and first.text.count('"') >= 2 * len(first.cells),
     )
 
 
-def _rows(head: bytes, delimiter: str, quoted: bool) -> list[_Row]:
-    lines = head.split(b"\n", 5 * _ROWS)[:-1]
-    records = [line + b"\n" for line in lines]
-    if quoted:
-        data = b"".join(records)
-        ends = split_one_by_one(data, True, delimiter).tolist()
-        records = [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+def continues(earlier: Delimited, head: bytes, settings: InputSettings) -> bool:
+    """Whether a file starts as an earlier one does: with its header and some rows, or with a row of its width."""
+    first, _, rest = head.partition(b"\n")
+    cells = earlier.dialect.cells(line := decode(first)) or []
+    if not earlier.has_header:
+        return _is_data(cells, len(earlier.names)) and not _is_header(cells, [], 1, settings)
+    same = tuple(cells) == earlier.names and earlier.quotes_all_text == (line.count('"') >= 2 * len(cells))
+    return same and earlier.first_line == 2 and bool(re.search(rb"\w", rest))
+
+
+def _detect(head: bytes, marks: list[str]) -> str:
+    """The delimiter, among those that the columns' names cannot tell apart."""
+    import clevercsv  # slow to import, and a header seldom leaves a doubt
+
+    sample = decode(head[: head.rfind(b"\n", 0, 1 << 15) + 1 or 1 << 15])
+    single = {Dialect(mark).mark: mark for mark in marks}
+    found = clevercsv.Detector().detect(sample.replace(single.get("\x1f", "\x1f"), "\x1f"), list(single))
+    return single.get(getattr(found, "delimiter", ""), marks[0])
+
+
+def _rows(head: bytes, dialect: Dialect) -> list[_Row]:
+    ends = dialect.split(head, line_ends(head), True)[0].tolist()
     rows: list[_Row] = []
     line = 1
-    for record in records:
-        cells = split_cells(decode(record), delimiter, quoted)
-        next_line = line + record.count(b"\n")
-        if cells and any(cells):
-            rows.append(_Row(line, next_line, cells, record.count(b'"')))
-        if len(rows) == _ROWS:
-            break
-        line = next_line
+    for start, end in zip([0, *ends], ends, strict=False):
+        if len(rows) < _ROWS and (cells := dialect.cells(record := decode(head[start:end]))) and any(cells):
+            rows.append(_Row(line, record, cells))
+        line += head.count(b"\n", start, end)
     return rows
 
 
-def _usual_width(rows: list[_Row]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
+def _usual_width(rows: list[_Row]) -> int:
     widths = Counter(len(row.cells) for row in rows)
-    return max(widths.items(), key=lambda pair: pair[::-1], default=(0, 0))
+    return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _possible_headers(rows: list[_Row], width: int) -> Iterator[_Row]:
-    """The rows down to the first that looks like data, which must never be passed over as a title."""
-    for row in rows[: limits.TITLE_ROWS + 1]:
-        yield row
-        filled = [cell for cell in row.cells if cell]
-        if len(row.cells) == width and len(filled) >= min(3, width) and any(map(_NUMBER.fullmatch, filled)):
-            return
+def _is_data(cells: list[str], width: int) -> bool:
+    return len(cells) == width and sum(map(bool, cells)) >= min(3, width) and any(map(_NUMBER.fullmatch, cells))
 
 
-def _is_header(first: _Row, rows: list[_Row], named: int, by_position: bool) -> bool:
+def _is_header(first: list[str], below: list[list[str]], named: int, settings: InputSettings) -> bool:
     """A header has known names or no numbers. With columns given by position, unknown names must head some numbers."""
-    if any(_NUMBER.fullmatch(cell) for cell in first.cells):
+    by_position = isinstance(settings.columns.user, int) and isinstance(settings.columns.item, int)
+    if any(map(_NUMBER.fullmatch, first)):
         return named > 0 and not by_position
     if named > 1 or not by_position:
         return True
-    below = [row.cells for row in rows if row.line > first.line and len(row.cells) == len(first.cells)]
-    columns = zip(first.cells, *below, strict=True)
+    columns = zip(first, *(cells for cells in below if len(cells) == len(first)), strict=True)
     return any(name and cells and all(map(_NUMBER.fullmatch, cells)) for name, *cells in columns)

@@ -1,9 +1,10 @@
-"""Parquet files, also in `key=value` folders."""
+"""Parquet files, also in `key=value` folders and in Delta tables."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Self
 from urllib.parse import unquote
 
 import numpy as np
@@ -11,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mccr_dist.errors import InputError
-from mccr_dist.ratings.formats.base import Cells, Source
+from mccr_dist.ratings.formats.base import POSITION_BITS, Cells, Source
 from mccr_dist.ratings.text import Span
 from mccr_dist.store import Location
+from mccr_dist.store.delta import Member
 
 _BATCH_ROWS = 1 << 19
 _SAMPLE_ROWS = 4096
@@ -22,8 +24,8 @@ _SAMPLE_ROWS = 4096
 @contextmanager
 def _opened(location: Location) -> Iterator[pq.ParquetFile]:
     with location.open() as file:
-        try:
-            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        try:  # as nanoseconds, an INT96 time after 2262 would wrap around
+            yield pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us")
         except (pa.ArrowException, OSError, UnicodeError) as error:
             if getattr(error, "errno", None) or isinstance(error, MemoryError):
                 raise
@@ -36,38 +38,42 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
+@lru_cache(maxsize=16)
+def _flat_schema(schema: pa.Schema) -> pa.Schema:
+    return _flat(pa.Table.from_batches([], schema)).schema
+
+
 @dataclass(frozen=True)
 class Parquet(Source):
-    """The file's own columns come first in `names`, then the keys of its folders."""
+    """The columns of `schema` come first in `names`, then the partition keys."""
 
     format = "parquet"
-    types: tuple[pa.DataType, ...]
-    folder_values: tuple[str | None, ...]
-    groups: tuple[tuple[int, int], ...]  # the rows and bytes of each row group
+    schema: pa.Schema
+    partition: tuple[str | None, ...] = field(compare=False)
+    groups: tuple[tuple[int, int], ...] = field(compare=False)  # the rows and bytes of each row group
+    deleted: np.ndarray | None = field(compare=False)
 
     @classmethod
-    def sniff(cls, location: Location) -> "Parquet":
+    def sniff(cls, location: Location, member: Member | None) -> "Parquet":
         with _opened(location) as file:
-            schema = _flat(pa.Table.from_batches([], file.schema_arrow)).schema
+            schema = _flat_schema(file.schema_arrow.remove_metadata())
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-        folders = dict(part.split("=", 1) for part in location.uri.split("/")[:-1] if "=" in part)
-        folders = {key: value for key, value in folders.items() if key not in schema.names}
-        return cls(
-            location,
-            (*schema.names, *folders),
-            tuple(schema.types),
-            tuple(None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for value in folders.values()),
-            tuple((group.num_rows, group.total_byte_size) for group in groups),
-        )
+        folders = (part.split("=", 1) for part in location.uri.split("/")[:-1] if "=" in part)
+        keys = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in folders}
+        names = [member.name(stored) for stored in schema.names] if member else schema.names
+        keys = {key: value for key, value in (member.partition if member else keys).items() if key not in names}
+        sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
+        deleted, has_rows = member.deleted if member else None, any(rows for rows, _ in sizes)
+        return cls(location, (*names, *keys), schema, tuple(keys.values()), sizes, deleted, has_rows=has_rows)
 
     def stored_type(self, index: int) -> pa.DataType:
-        kind = self.types[index] if index < len(self.types) else pa.string()
+        kind = self.schema[index].type if index < len(self.schema) else pa.string()
         return kind.value_type if pa.types.is_dictionary(kind) else kind
 
-    def sample(self) -> Cells:
-        """Folder keys are left out, so that they are never taken for criteria."""
-        wanted = range(len(self.types))
-        return next(self._read(Span(), wanted, _SAMPLE_ROWS), Cells.of_rows(wanted, [], [], []))
+    def sample(self, more: Sequence[Self] = ()) -> Cells:
+        """Partition keys are left out, so that they are never taken for criteria."""
+        wanted = range(len(self.schema))
+        return next(self._read(Span(), wanted, _SAMPLE_ROWS, more), Cells.of_rows(wanted, [], [], []))
 
     def cut(self, size: int, piece_bytes: int) -> list[Span]:
         spans, start, first_row, rows, held = [], 0, 1, 0, 0
@@ -79,28 +85,39 @@ class Parquet(Source):
                 start, first_row, held = end, rows + 1, 0
         return spans
 
-    def read(self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = ()) -> Iterator[Cells]:
-        return self._read(span, wanted, _BATCH_ROWS)
+    def read(
+        self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = (), more: Sequence[Self] = ()
+    ) -> Iterator[Cells]:
+        return self._read(span, wanted, _BATCH_ROWS, more)
 
-    def _read(self, span: Span, wanted: Sequence[int], batch_rows: int) -> Iterator[Cells]:
-        own, row = len(self.types), span.line
-        groups = range(len(self.groups))[span.start : span.end]
-        if not groups:
-            return
-        with _opened(self.location) as file:
-            names = [self.names[index] for index in wanted if index < own]
-            if repeated := [name for name in names if self.names.count(name) > 1]:
-                raise InputError(f"{self.location} has two columns named {repeated[0]!r}. Rename one.")
-            for batch in file.iter_batches(batch_rows, groups, names, use_threads=False):
-                table, count = _flat(pa.table(batch)), batch.num_rows
-                columns = {
-                    index: table[self.names[index]].chunk(0)
-                    if index < own
-                    else pa.repeat(pa.scalar(self.folder_values[index - own], pa.string()), count)
-                    for index in wanted
-                }
-                yield Cells(columns, np.arange(row, row + count))
-                row += count
+    def _read(self, span: Span, wanted: Sequence[int], size: int, more: Sequence[Self]) -> Iterator[Cells]:
+        sources, stored = [self, *more], self.schema.names
+        names = [stored[index] for index in wanted if index < len(stored)]
+        if repeated := [name for name in names if stored.count(name) > 1]:
+            raise InputError(f"{self.location} has two columns named {repeated[0]!r}. Rename one.")
+        held, count = [], 0
+        for index, source in enumerate(sources):
+            with _opened(source.location) as file:
+                row, groups = span.line, range(len(source.groups))[span.start : span.end]
+                for batch in file.iter_batches(size, groups, names, use_threads=False):
+                    lines, row = np.arange(row, row + len(batch)), row + len(batch)
+                    if source.deleted is not None:
+                        kept = ~np.isin(lines - 1, source.deleted)
+                        batch, lines = batch.filter(kept), lines[kept]
+                    held.append((batch, lines + (index << POSITION_BITS)))
+                    if (count := count + len(batch)) >= size // 2:
+                        yield self._cells(held, wanted, sources)
+                        held, count = [], 0
+        if count:
+            yield self._cells(held, wanted, sources)
 
-    def describe(self) -> dict[str, Any]:
-        return {"format": self.format, "compression": None, "encoding": None}
+    def _cells(self, held: list[tuple[pa.RecordBatch, np.ndarray]], wanted: Sequence[int], files: list[Self]) -> Cells:
+        batches, positions = zip(*held, strict=True)
+        table, lines, own = _flat(pa.Table.from_batches(batches)), np.concatenate(positions), len(self.schema)
+        columns = {
+            index: table[self.schema[index].name].combine_chunks()
+            if index < own
+            else pa.array([file.partition[index - own] for file in files], pa.string()).take(lines >> POSITION_BITS)
+            for index in wanted
+        }
+        return Cells(columns, lines)

@@ -1,4 +1,4 @@
-"""Formats whose every record names its own fields: JSON Lines, Python-dict lines and SNAP blocks."""
+"""Formats whose every record names its own fields: JSON, Python-dict lines and SNAP blocks."""
 
 import ast
 import json
@@ -6,6 +6,7 @@ import re
 import warnings
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
@@ -51,7 +52,7 @@ class Records(TextSource):
             missing -= set(map(vocabulary.criterion_name, names))
             if (names and not missing) or (not names and len(block.lines) > limits.TITLE_ROWS):
                 break
-        return replace(self, names=tuple(names))
+        return replace(self, names=tuple(names), has_rows=bool(names))
 
     def _fields(self, record: str) -> dict[str, Any]:
         record = record.strip(" \t\r\n\ufeff\x1a")
@@ -60,7 +61,7 @@ class Records(TextSource):
     def parse(self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]) -> Cells:
         keys, known = [self.names[index] for index in wanted], set(self.names)
         rows, lines, broken = [], [], []
-        late: set[str] = set()
+        late: dict[str, int] = {}
         for line, record in block.texts():
             try:
                 if not (fields := self._fields(record)):
@@ -72,12 +73,9 @@ class Records(TextSource):
                 continue
             lines.append(line)
             if not known.issuperset(fields) and len(late) < 5:
-                late.update(key for key in fields.keys() - known if _may_be_a_rating(key, fields[key]))
-        notes = frozenset(
-            f"The field {key!a} first appears late in {self.location.name} and is not read. "
-            "If it is a criterion, list it in input.criteria."
-            for key in sorted(late)[:5]
-        )
+                late |= {key: line for key in fields.keys() - known if _may_be_a_rating(key, fields[key])}
+        advice = "first appears late in $file and is not read. If it is a criterion, list it in input.criteria."
+        notes = [(late[key], f"The field {key!a} {advice}") for key in sorted(late)[:5]]
         return replace(Cells.of_rows(wanted, rows, lines, broken), warnings=notes)
 
 
@@ -130,15 +128,42 @@ def _leaves(node: Any, prefix: str, depth: int) -> list[tuple[str, Any]]:
 class JsonLines(Records):
     format = "jsonl"
     # Numbers stay as they are spelled, because they may be ids.
-    _decode = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False).decode
+    _decoder = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 
     def fields(self, record: str) -> dict[str, Any]:
         try:
-            return _flatten(self._decode(record))
+            return _flatten(self._decoder.decode(record))
         except RecursionError:
             raise BrokenRecord(_TOO_DEEP) from None
         except ValueError:
             raise BrokenRecord("not valid JSON") from None
+
+
+@dataclass(frozen=True)
+class JsonArray(JsonLines):
+    """An array of records, which may all be on one line. Each record is read with the bracket or comma before it."""
+
+    format = "json"
+    by_line = False
+    _gap = re.compile(r"\s*+(?:,|(?:\]\s*+)?\[)\s*+")
+
+    def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
+        letters, ends = data.decode("latin-1"), [0]
+        with suppress(ValueError, RecursionError):
+            while (gap := self._gap.match(letters, ends[-1])) and (
+                end := self._decoder.raw_decode(letters, gap.end())[1]
+            ) < len(letters):
+                ends.append(end)
+        rest = letters[ends[-1] :]
+        if rest.strip("[, \t\r\n\x1a") != "]" if final else len(rest) > limits.RECORD_BYTES:
+            raise InputError(
+                f"The JSON array in {self.location} is damaged, cut short or has a record longer than the limit of "
+                f"{limits.RECORD_BYTES >> 20} MiB, at {rest.strip()[:60]!a}. Write or copy it again."
+            )
+        return np.array(ends[1:], np.int64), True
+
+    def fields(self, record: str) -> dict[str, Any]:
+        return super().fields(self._gap.sub("", record, 1))
 
 
 def parse_literal(text: str) -> Any:
