@@ -18,8 +18,8 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.store import Location
 from mccr_dist.store.forgotten import ERASED
-from mccr_dist.store.formats import read_arrays, read_table, reading
-from mccr_dist.store.lists import for_unknown_users, part_name, read_lists, unknown_users_error
+from mccr_dist.store.formats import read_arrays, read_rows, read_table
+from mccr_dist.store.lists import for_unknown_users, part_name, unknown_users_error
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder
 
@@ -90,12 +90,13 @@ class Recommender:
             raise unknown_users_error(unknown, "Check the ids; they are compared as text.")
         if n <= self.top_n and self._stores_everyone:
             fallback = read_table(self._run / "fallback.parquet")
-            with reading(self._run / "topn"):
-                tables = read_lists(self._run, [part_name(index) for index in shards], asked.filter(known))
+            files = (self._run / f"topn/{part_name(index)}" for index in shards)
+            tables = [table for file in files for table in read_rows(file, columns.USER, asked.filter(known))]
         else:
             fallback, tables = self._score(shards, asked.filter(known), n)
         tables.append(for_unknown_users(fallback, unknown if unknown_users == "fallback" else unknown[:0]))
-        table = pa.concat_tables(tables).filter(pc.field(columns.RANK) <= n)
+        table = pa.concat_tables(tables)
+        table = table.filter(table[columns.RANK].to_numpy() <= n)  # an expression would run on Arrow's threads
         return table.take(pc.sort_indices(pc.index_in(table[columns.USER].cast(pa.string()), asked)))
 
     def item_names(self, items: Iterable[Any]) -> list[str | None]:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import safetensors.numpy
 
@@ -99,7 +100,26 @@ def read_table(location: Location, columns: list[str] | None = None) -> pa.Table
     with reading(location):
         data = location.read_bytes()
         _verify(location, data)
-        return pq.ParquetFile(pa.BufferReader(data)).read(columns).replace_schema_metadata()
+        copy = pa.BufferOutputStream()  # Arrow's own memory; see `read_rows`
+        copy.write(data)
+        return pq.ParquetFile(pa.BufferReader(copy.getvalue())).read(columns).replace_schema_metadata()
+
+
+def read_rows(location: Location, column: str, wanted: pa.Array) -> list[pa.Table]:
+    """The rows whose `column`, as text, is among the `wanted`. Only row groups that hold one are read whole.
+
+    Arrow's threads must never hold what Python owns, such as this stream and the bytes read from it. One may let go
+    of it only after the read has returned, and needs the GIL for that. If Python is exiting by then, it ends the
+    thread inside a C++ destructor, and the process aborts with "terminate called without an active exception".
+    """
+    found = []
+    with reading(location), location.open() as stream:
+        file = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+        for group in range(file.num_row_groups):
+            ids = file.read_row_group(group, [column], use_threads=False)[column].cast(pa.string())
+            if pc.any(chosen := pc.is_in(ids, wanted)).as_py():
+                found.append(file.read_row_group(group, use_threads=False).filter(chosen).replace_schema_metadata())
+    return found
 
 
 def require_intact(location: Location, size: int) -> None:
