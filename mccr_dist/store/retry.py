@@ -1,4 +1,4 @@
-"""Which storage errors pass, and what to say about those that do not."""
+"""Which storage errors are transient, and what to say about the others."""
 
 import errno
 import logging
@@ -14,15 +14,19 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # Matched by name, so that a job on local files never imports the AWS client.
-_TRANSIENT_TYPES = {"ConnectionError", "HTTPClientError", "ClientPayloadError", "IncompleteReadError", "TimeoutError"}
-# A repeated write is sent whole, which fixes a body that was cut off and a multipart upload that was lost.
+_TRANSIENT_TYPES = {
+    *("ConnectionError", "HTTPClientError", "TimeoutError"),
+    *("ClientPayloadError", "IncompleteReadError", "ResponseParserError", "FlexibleChecksumError"),
+    "CredentialRetrievalError",
+}
+# Most come with status 400. STS answers too, where a role is assumed.
 _TRANSIENT_CODES = {
-    "SlowDown",
-    "RequestTimeout",
-    "ConditionalRequestConflict",
-    "OperationAborted",
-    "IncompleteBody",
-    "NoSuchUpload",
+    *("SlowDown", "Throttling", "ThrottlingException", "ThrottledException", "KMS.ThrottlingException"),
+    *("RequestThrottled", "RequestThrottledException", "RequestLimitExceeded", "BandwidthLimitExceeded"),
+    *("TooManyRequestsException", "RequestTimeout", "RequestTimeoutException", "IDPCommunicationError"),
+    *("ConditionalRequestConflict", "OperationAborted", "PriorRequestNotComplete"),
+    # A repeated write is sent whole, which fixes a body that was cut off or damaged and an upload that was lost.
+    *("IncompleteBody", "BadDigest", "XAmzContentSHA256Mismatch", "NoSuchUpload"),
 }
 # MinIO answers 499, "client disconnected", to the requests that it is serving when it shuts down.
 _TRANSIENT_STATUSES = {408, 429, 499, *range(500, 600)} - {501}
@@ -72,6 +76,13 @@ def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
     said = re.sub(r"://\S*@", "://", str(error))  # AWS_ENDPOINT_URL may hold a password
     if _is_full(error):
         return StorageError(f"No space is left for {uri}. Free some, then run the same command with the same --run-id.")
+    if "CredentialRetrievalError" in _type_names(error):
+        # Its text may hold whatever a credential process printed.
+        provider = getattr(error, "kwargs", {}).get("provider", "its provider")
+        return StorageError(
+            f"The AWS credentials for {uri} could not be fetched from {provider} for {seconds:g} s. "
+            "Check the role or the profile, then run the same command with the same --run-id."
+        )
     if _is_transient(error):
         return StorageError(
             f"{uri} stayed unreachable for {seconds:g} s ({said}). Check the endpoint, or raise storage.retry_seconds."
@@ -93,6 +104,8 @@ def _explain(error: Exception, uri: str, seconds: float) -> Exception | None:
         return InputError(f"The server of {uri} lacks a part of S3 ({said}). It must support conditional writes.")
     if status in (301, 400):
         return InputError(f"S3 refused the request for {uri} ({said}). Check the region, endpoint and credentials.")
+    if "BotoCoreError" in _type_names(error):
+        return InputError(f"The AWS client cannot be used for {uri} ({said}). Check its profile and variables.")
     if status not in (0, 404) or getattr(error, "errno", None) in (errno.EIO, errno.ESTALE):
         return StorageError(f"Storage failed for {uri} ({said}). Run the same command with the same --run-id.")
     return None

@@ -185,15 +185,30 @@ def test_an_outage_is_waited_out(minio, bucket, caplog):
 
 @pytest.mark.parametrize(
     ("status", "code"),
-    [(499, "ClientDisconnected"), (429, "TooManyRequests"), (408, "Timeout"), (400, "IncompleteBody"), (503, "Busy")],
+    [
+        *[(499, "ClientDisconnected"), (429, "TooManyRequests"), (408, "Timeout"), (503, "Busy")],
+        *[(400, code) for code in ("IncompleteBody", "BadDigest", "Throttling", "ThrottlingException")],
+    ],
 )
-def test_a_passing_refusal_is_retried(minio, bucket, status, code):
+def test_a_transient_refusal_is_retried(minio, bucket, status, code):
     with Tripwire(minio) as wire:
         file = Location.of(f"{bucket}/file", StorageSettings(endpoint_url=wire.endpoint))
         file.write_bytes(b"before")
         (refusal := wire.hold("GET ")).answer(status, code)
         file.update(lambda content: content + b" and after")
     assert refusal.reached.is_set() and minio.fs.cat_file(file.uri) == b"before and after"
+
+
+def test_a_listing_that_is_not_xml_is_asked_for_again(minio, bucket, monkeypatch):
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # its own few tries, which a longer fault outlasts
+    minio.fs.pipe_file(f"{bucket}/folder/file", b"1")
+    with Tripwire(minio) as wire:
+        (garbled := wire.hold("GET ")).answer(200, "<")
+        assert Location.of(f"{bucket}/folder", StorageSettings(endpoint_url=wire.endpoint)).children() == ["file"]
+        wire.hold("GET ").answer(200, "<")
+        with pytest.raises(StorageError, match="stayed unreachable"):
+            Location.of(f"{bucket}/folder", StorageSettings(endpoint_url=wire.endpoint, retry_seconds=0)).children()
+    assert garbled.reached.is_set()
 
 
 def test_a_multipart_upload_that_the_server_lost_is_made_anew(minio, bucket):

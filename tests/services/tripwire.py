@@ -31,8 +31,8 @@ class Hold:
         self.released.set()
 
     def answer(self, status, code):
-        """Refuse the request as an S3 server would."""
-        body = f"<Error><Code>{code}</Code><Message>Refused.</Message></Error>"
+        """Refuse the request as an S3 server would. The answer to a HEAD has no code."""
+        body = code and f"<Error><Code>{code}</Code><Message>Refused.</Message></Error>"
         self.reply = f"HTTP/1.1 {status} No\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         self.drop()
 
