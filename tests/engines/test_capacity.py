@@ -1,14 +1,22 @@
 """Where the workers go, for clusters that are only described."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 
-from mccr_dist import InputError
+from mccr_dist import InputError, MccrError
 from mccr_dist.config import build_job
-from mccr_dist.engines.ray.capacity import Capacity, Placement
+from mccr_dist.engines.ray import capacity, engine
+from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
+from mccr_dist.monitoring.events import ignore
 
 CPU, GPU = {"CPU": 4}, {"CPU": 8, "GPU": 1}
+HEAD = {"node:__internal_head__": 1}
+
+
+def cluster(nodes, kinds=()):
+    return Capacity({f"node-{index}": node for index, node in enumerate(nodes)}, list(kinds))
 
 
 @pytest.mark.parametrize(
@@ -24,7 +32,7 @@ CPU, GPU = {"CPU": 4}, {"CPU": 8, "GPU": 1}
     ],
 )
 def test_placement(nodes, kinds, settings, embedded, expected):
-    assert Capacity(nodes, kinds).place(build_job(settings), embedded, lambda: True) == expected
+    assert cluster(nodes, kinds).place(build_job(settings), embedded) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,11 +46,60 @@ def test_placement(nodes, kinds, settings, embedded, expected):
 )
 def test_what_can_never_start_is_refused(nodes, kinds, settings, room):
     with pytest.raises(InputError, match=f"has room for {room}"):
-        Capacity(nodes, kinds).place(build_job(settings), embedded=False, has_cuda=lambda: True)
+        cluster(nodes, kinds).place(build_job(settings), embedded=not kinds)
 
 
-def test_a_gpu_that_torch_cannot_use_does_not_count():
-    capacity = Capacity([GPU], [])
-    assert capacity.place(build_job(), False, lambda: False) == Placement(1, 1, "cpu")
+def test_a_gpu_that_torch_cannot_use_does_not_count(monkeypatch):
+    monkeypatch.setattr(engine._has_cuda, "remote", lambda: False)
+    monkeypatch.setattr(engine.ray, "get", lambda answer: answer)
+    assert engine._usable(Placement(1, 1, "cuda"), build_job()) == Placement(1, 1, "cpu")
     with pytest.raises(InputError, match="torch finds no GPU"):
-        capacity.place(build_job({"device": "cuda"}), False, lambda: False)
+        engine._usable(Placement(1, 1, "cuda"), build_job({"device": "cuda"}))
+
+
+@pytest.mark.parametrize(("worker", "device"), [({"CPU": 1}, "cpu"), (GPU, "cuda")])
+def test_workers_that_join_late_are_waited_for(monkeypatch, worker, device):
+    states, events = iter(cluster([HEAD, *[worker] * count]) for count in (0, 0, 1, 2)), []
+    monkeypatch.setattr(Capacity, "of_cluster", lambda embedded: next(states))
+    monkeypatch.setattr(capacity, "POLL_SECONDS", 0)
+    assert wait_for_room(build_job({"workers": 2, "device": device}), False, events.append) == Placement(2, 1, device)
+    (notice,) = events
+    assert "has room for 0; waiting up to 600 s" in notice.message
+
+
+def test_only_an_unbroken_shortage_ends_the_run_and_it_may_be_retried(monkeypatch):
+    timer = Shortage(ignore)
+    for now, shortage in (
+        (0, "lacks room"),
+        (599, "lacks room"),
+        (600, None),
+        (601, "lacks room"),
+        (1200, "lacks room"),
+    ):
+        monkeypatch.setattr(capacity, "time", SimpleNamespace(monotonic=lambda now=now: now))
+        timer.note(shortage)
+    monkeypatch.setattr(capacity, "time", SimpleNamespace(monotonic=lambda: 1202))
+    with pytest.raises(MccrError, match="lacks room after 600 s") as error:
+        timer.note("lacks room")
+    assert error.value.exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("memories", "workers", "expected"),
+    [
+        ([16, 16], 2, 16),
+        ([16, 16], 3, 8),
+        ([32, 16], 2, 16),
+        ([32, 16, 4], 2, 16),
+        ([32, 20], 3, 16),
+        ([16], 5, math.inf),
+    ],
+)
+def test_a_worker_counts_on_its_share_of_the_pods_limit_without_the_object_store(memories, workers, expected):
+    pods = [CPU | {"memory": memory, "object_store_memory": 4} for memory in memories]
+    assert cluster([HEAD | {"memory": 64}, *pods]).worker_memory(Placement(workers, 1, "cpu")) == expected
+
+
+def test_the_head_is_the_last_host_and_none_if_it_has_no_room():
+    assert cluster([HEAD | CPU, CPU, CPU]).hosts(Placement(2, 1, "cpu")) == ["node-1", "node-2", "node-0"]
+    assert cluster([HEAD | CPU, GPU]).hosts(Placement(1, 1, "cuda")) == ["node-1"]

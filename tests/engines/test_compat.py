@@ -11,6 +11,7 @@ from ray.job_submission import JobSubmissionClient
 from ray.train.torch import TorchTrainer
 
 from mccr_dist.engines.ray import _compat, cluster
+from mccr_dist.engines.ray.watchdog import vital_processes
 from mccr_dist.engines.start import open_engine
 from mccr_dist.monitoring.events import ignore
 from tests.helpers import small_job
@@ -31,6 +32,11 @@ def embedded_ray():
 def test_the_log_monitor_is_stopped(embedded_ray):
     lines = [" ".join(child.cmdline()) for child in psutil.Process(os.getpid()).children()]
     assert any("raylet" in line for line in lines) and not any("log_monitor" in line for line in lines)
+
+
+def test_a_ray_that_this_process_started_is_known(embedded_ray):
+    assert _compat.started_here()
+    assert vital_processes(ray.get_runtime_context().get_node_id()).keys() == {"raylet", "gcs_server"}
 
 
 def test_the_autoscalers_groups_can_be_read(embedded_ray):

@@ -16,7 +16,7 @@ from mccr_dist.engines.ray import env as ray_env
 from tests.services.servers import PATIENCE, ROOT, Server, free_port
 
 # By default Ray's workers have a low priority, and its processes little time to start.
-_FOR_A_BUSY_MACHINE = {
+FOR_A_BUSY_MACHINE = {
     "RAY_worker_niceness": "0",
     "RAY_raylet_start_wait_time_s": str(PATIENCE),
     "RAY_agent_register_timeout_ms": str(PATIENCE * 1000),
@@ -29,6 +29,7 @@ class RayCluster:
     url: str
     token_file: Path
     metrics_addresses: list[str]
+    gcs: str
 
     def get(self, path):
         return self._request("GET", path)
@@ -71,19 +72,28 @@ def ray_cluster(env):
         # Short, because Ray's sockets are below it.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)))
         gcs, dashboard, metrics = free_port(), free_port(), [free_port(), free_port()]
-        cluster = RayCluster(f"http://127.0.0.1:{dashboard}", folder / "token", [f"127.0.0.1:{m}" for m in metrics])
+        cluster = RayCluster(
+            f"http://127.0.0.1:{dashboard}", folder / "token", [f"127.0.0.1:{m}" for m in metrics], f"127.0.0.1:{gcs}"
+        )
         cluster.token_file.write_text(secrets.token_hex(32))
         head = _node(metrics[0]) | {"port": gcs, "dashboard_port": dashboard, "ray_client_server_port": free_port()}
         worker = _node(metrics[1]) | {"gcs_address": f"127.0.0.1:{gcs}", "temp_dir": str(folder / "worker" / "ray")}
         options = [f"--{name.replace('_', '-')}={value}" for name, value in head.items()]
+        unset = ["env", "--unset=OMP_WAIT_POLICY"]  # which the job has to bring
         commands = {
-            "head": [ROOT / "cluster" / "start-node.sh", "head", *options],
-            "worker": [sys.executable, "-P", Path(__file__).with_name("ray_worker_node.py"), json.dumps(worker)],
+            "head": [*unset, ROOT / "cluster" / "start-node.sh", "head", *options],
+            "worker": [
+                *unset,
+                sys.executable,
+                "-P",
+                Path(__file__).with_name("ray_worker_node.py"),
+                json.dumps(worker),
+            ],
         }
         for count, (name, command) in enumerate(commands.items(), 1):
             home = folder / name
             variables = ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY | ray_env.private_home(home) | env
-            variables |= _FOR_A_BUSY_MACHINE | {
+            variables |= FOR_A_BUSY_MACHINE | {
                 "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
                 "RAY_AUTH_MODE": "token",
                 "RAY_AUTH_TOKEN_PATH": str(cluster.token_file),

@@ -1,6 +1,7 @@
 """Jobs on a real two-node Ray cluster with a token, from MinIO to MinIO, watched by a real Prometheus."""
 
 import json
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -20,6 +21,21 @@ pytestmark = pytest.mark.timeout(1800)
 # Too few validation users for the accuracy checks, which so few steps might fail.
 USERS = 150
 SMALL = {"train.threads": 1, "train.max_steps": 6, "train.min_steps": 0, "train.validate_every": 3}
+PROBE = """
+import os
+from mccr_dist import MccrError
+from mccr_dist.config import build_job
+from mccr_dist.engines.ray import capacity
+from mccr_dist.engines.start import open_engine
+
+capacity.WAIT_SECONDS = 1
+for workers in (2, 3):
+    try:
+        with open_engine(build_job({"workers": workers}), lambda event: None) as engine:
+            print(*engine.map(os.getenv, ["OMP_WAIT_POLICY"]))
+    except MccrError as error:
+        print(error.exit_code, error)
+"""
 
 
 @dataclass
@@ -159,6 +175,15 @@ def test_bad_input_comes_back_as_exit_2_and_an_alert(cluster, prometheus, pushga
     assert nightly.exit_code({"status": {"jobDeploymentStatus": "Failed", "message": message}}) == 2
     alert = 'ALERTS{alertname="MccrRunFailed", alertstate="firing", pipeline="broken", outcome="bad_input"}'
     assert wait_for(lambda: prometheus.now(alert), "the alert")
+
+
+def test_tasks_get_the_wait_policy_and_workers_that_never_come_are_exit_1(cluster, tmp_path):
+    (tmp_path / "probe.py").write_text(PROBE)
+    done = cluster.client("probe", RAY_ADDRESS=cluster.gcs, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
+    assert done.returncode == 0, done.stderr
+    policy, failure = done.stdout.splitlines()[-2:]
+    assert policy == "PASSIVE"
+    assert failure.startswith("1 The job asks for 3 workers of 1 CPU each, but the cluster has room for 2 after 1 s")
 
 
 def test_no_wait_status_stop_and_logs(cluster, job_file, minio):

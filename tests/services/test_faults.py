@@ -1,6 +1,7 @@
 """The quick part of the fault test. After every fault, latest.json names whole lists, and a rerun finishes."""
 
 import errno
+import json
 import os
 import signal
 
@@ -71,6 +72,26 @@ def test_sigterm_exits_143_and_a_kill_while_publishing_loses_nothing(minio, tmp_
         assert "recommend is already done" in site.start().finish()
         site.assert_serves("new")
         assert_same_weights(f"{site.output}/runs/old", f"{site.output}/runs/new", minio.fs)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"),
+    [
+        ("raylet", "prepare"),
+        pytest.param("raylet", "train", marks=pytest.mark.faults),
+        pytest.param("gcs_server", "prepare", marks=pytest.mark.faults),
+    ],
+)
+def test_the_death_of_rays_own_process_is_a_quick_clear_error(minio, tmp_path, name, stage):
+    with site_on(minio, tmp_path) as site:
+        driver = site.start(workers=1)
+        driver.reach(driver.hold(checkpoint(2) if stage == "train" else BY_TASK[stage], stage))
+        next(process for process in driver.family() if process.name() == name).kill()
+        assert driver.process.wait(45) == 1
+        log = driver.finish(1)
+        assert f"mccr: Ray's {name} (process" in log and "Traceback" not in log
+        site.assert_serves("old")
+        assert json.loads(minio.fs.cat_file(f"{site.output}/runs/new/status.json"))["state"] == "failed"
 
 
 @pytest.mark.parametrize("stage", ["start", "prepare", "train", "evaluate", "recommend", "publish"])

@@ -11,6 +11,13 @@ def autoscaler_groups() -> list[Any]:
     return list(config.node_group_configs) if config else []
 
 
+def started_here() -> bool:
+    """Whether this process started the Ray that it is connected to."""
+    from ray._private import worker
+
+    return worker._global_node is not None and worker._global_node.is_head()
+
+
 def stop_log_monitor() -> None:
     """End the log monitor of an embedded Ray, which has no option to leave it out."""
     from ray._private import worker

@@ -18,11 +18,11 @@ from typing import Any
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory
 from mccr_dist.engines.ray import env as ray_env
-from mccr_dist.engines.ray._compat import stop_log_monitor
+from mccr_dist.engines.ray._compat import started_here, stop_log_monitor
 from mccr_dist.errors import InputError, MccrError
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
-_OBJECT_STORE_SHARE = 0.15
+OBJECT_STORE_SHARE = 0.15
 _EMBEDDED = {
     # On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
     "RAY_worker_niceness": "0",
@@ -42,7 +42,7 @@ _TOKEN = secrets.token_hex(32)
 def connected(job: Job) -> Iterator[bool]:
     """Connect to Ray for the block; yields whether Ray is embedded. A connection that the caller made is kept."""
     if sys.modules.get("ray") and sys.modules["ray"].is_initialized():
-        yield False
+        yield started_here()
         return
     address = job.address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
@@ -81,13 +81,13 @@ def _init(**options: Any) -> None:
 def _start_embedded(folder: Path) -> None:
     """Ray's own processes get a private HOME. The wait for them is used to import torch, which later stages need."""
     short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
-    settings = ray_env.for_workers() | ray_env.private_home(folder / "home") | _EMBEDDED
+    settings = ray_env.for_workers() | ray_env.for_torch() | ray_env.private_home(folder / "home") | _EMBEDDED
     with ray_env.environment(settings), ThreadPoolExecutor(1) as meanwhile:
         meanwhile.submit(importlib.import_module, "torch")
         _init(
             address="local",
             include_dashboard=False,
-            object_store_memory=min(int(machine_memory() * _OBJECT_STORE_SHARE), 16 << 30),
+            object_store_memory=min(int(machine_memory() * OBJECT_STORE_SHARE), 16 << 30),
             _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
         )
     stop_log_monitor()  # it would read every log ten times a second, for a driver that prints none

@@ -1,14 +1,16 @@
 """The engine that runs tasks on Ray Data and training on Ray Train."""
 
 import importlib
+import itertools
 import logging
-import math
 import pickle
 import secrets
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
@@ -17,9 +19,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory
+from mccr_dist.engines.ray import capacity
+from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
-from mccr_dist.engines.ray.capacity import Capacity
+from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
 from mccr_dist.engines.ray.sharing import share
+from mccr_dist.engines.ray.watchdog import require_alive, vital_processes, watchdog
 from mccr_dist.errors import InputError, MccrError
 from mccr_dist.monitoring.events import Emit
 from mccr_dist.params.checkpoints import Checkpoints
@@ -30,16 +35,20 @@ if TYPE_CHECKING:
     from mccr_dist.training.task import TrainingTask
 
 T = TypeVar("T")
+_NODE_ID = "ray.io/node-id"
+_ONE_TASK = Placement(1, 1, "cpu")
 
 
 class RayEngine:
     def __init__(self, job: Job, emit: Emit, embedded: bool) -> None:
         self._job, self._emit, self._embedded = job, emit, embedded
-        self._capacity = Capacity.of_cluster(embedded)
-        self._placement = self._capacity.place(job, embedded, lambda: ray.get(_has_cuda.remote()))
+        self._placement = _usable(wait_for_room(job, embedded, emit), job)
+        self._needs, self._shortage, self._looked = _ONE_TASK, Shortage(emit), 0.0
+        # An embedded Ray's processes inherit their variables, and start sooner without a runtime environment.
+        self._runtime_env = {} if embedded else {"env_vars": ray_env.for_torch()}
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         self._actors: list[Any] = []
-        if len(self._capacity.nodes) > 1:
+        if len(Capacity.of_cluster(embedded).nodes) > 1:
             self._require_shared_paths()
 
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
@@ -49,7 +58,12 @@ class RayEngine:
         work = share((function, list(items), shared))
         rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
         results = rows.map_batches(
-            _run_items, batch_size=None, fn_args=([work],), num_cpus=1, max_retries=self._job.train.max_restarts
+            _run_items,
+            batch_size=None,
+            fn_args=([work],),
+            num_cpus=1,
+            max_retries=self._job.train.max_restarts,
+            runtime_env=self._runtime_env,
         )
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
             for result in batch["result"]:
@@ -68,16 +82,32 @@ class RayEngine:
         self._relay = Relay.options(
             name=name, scheduling_strategy=here, max_restarts=restarts, max_task_retries=-1
         ).remote()
-        options = ParameterActor.options(max_restarts=restarts, max_task_retries=-1, scheduling_strategy="SPREAD")
-        count = min(self._job.checkpoints.actors, self._job.workers)
-        actors = [options.remote(checkpoints, self._job.checkpoints.keep, name) for _ in range(count)]
+        actors = [
+            ParameterActor.options(max_restarts=restarts, max_task_retries=-1, **place).remote(
+                checkpoints, self._job.checkpoints.keep, name
+            )
+            for place in self._spread(min(self._job.checkpoints.actors, self._job.workers))
+        ]
         self._actors = [self._relay, *actors]
         return ParameterService(checkpoints, [RemoteHolder(actor) for actor in actors])
+
+    def _spread(self, count: int) -> list[dict[str, Any]]:
+        """Options that deal actors out to the workers' nodes. Ray's SPREAD passes over an actor that has no CPU."""
+        cluster = Capacity.of_cluster(self._embedded)
+        hosts = cluster.hosts(self._placement)
+        others = [node for node in cluster.nodes if node not in hosts]
+        anywhere = {"label_selector": {_NODE_ID: f"!in({','.join(others)})"} if others else {}}
+        chosen = [{"label_selector": {_NODE_ID: host}, "fallback_strategy": [anywhere]} for host in hosts]
+        return list(itertools.islice(itertools.cycle(chosen or [anywhere]), count))
 
     def train(self, task: "TrainingTask", stop: threading.Event) -> None:
         from mccr_dist.engines.ray.training import fit
 
-        fit(task, self._placement, self._relay, self._emit, stop)
+        self._needs = self._placement
+        try:
+            fit(task, self._placement, self._runtime_env, self._relay, self._emit, stop)
+        finally:
+            self._needs = _ONE_TASK
 
     def device(self) -> str:
         return self._placement.device
@@ -88,11 +118,13 @@ class RayEngine:
     def worker_memory(self) -> float:
         if self._embedded:
             return machine_memory() / self._job.workers
-        nodes = [node for node in self._capacity.nodes if node.get("CPU")]
-        if len(nodes) < self._job.workers and self._capacity.may_grow:
-            return math.inf
-        largest = max((node.get("memory", 0) + node.get("object_store_memory", 0) for node in nodes), default=0)
-        return largest / math.ceil(self._job.workers / max(len(nodes), 1)) or math.inf
+        return Capacity.of_cluster(self._embedded).worker_memory(self._placement)
+
+    def require_room(self) -> None:
+        """Raises MccrError where the cluster has long lacked the nodes for what the run is doing."""
+        if not self._embedded and time.monotonic() > self._looked + capacity.POLL_SECONDS:
+            self._shortage.note(Capacity.of_cluster(self._embedded).shortage(self._needs))
+            self._looked = time.monotonic()
 
     def close(self) -> None:
         for actor in self._actors:
@@ -118,6 +150,18 @@ class RayEngine:
                 f"{key} is the local path {uris[key]}, which not every node of the cluster can see. "
                 "Use an s3:// URI, or a folder that all nodes mount."
             )
+
+
+def _usable(placement: Placement, job: Job) -> Placement:
+    """Ray also counts the GPUs that torch cannot use."""
+    if placement.device == "cpu" or ray.get(_has_cuda.remote()):
+        return placement
+    if job.device == "cuda":
+        raise InputError(
+            "device is cuda, but the workers' torch finds no GPU. Use a CUDA build and a driver that is new enough "
+            "for it, or device: auto."
+        )
+    return replace(placement, device="cpu")
 
 
 @ray.remote(num_cpus=0, num_gpus=1)
@@ -163,8 +207,15 @@ def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
     for name in ("ray.data", "ray.train"):
         logging.getLogger(name).setLevel(logging.ERROR)
     engine = RayEngine(job, emit, embedded)
+    vital = vital_processes(ray.get_runtime_context().get_node_id())
+
+    def check() -> None:
+        require_alive(vital, emit)
+        engine.require_room()
+
     try:
-        yield engine
+        with watchdog(check):
+            yield engine
     except ray.exceptions.RayTaskError:
         raise
     except ray.exceptions.RayError as error:

@@ -34,6 +34,11 @@ def for_workers() -> dict[str, str]:
     return values
 
 
+def for_torch() -> dict[str, str]:
+    """OpenMP threads that spin while they wait make a step tens of times slower when others want the cores."""
+    return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
+
+
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
     """Set these variables for the block."""

@@ -9,10 +9,11 @@ from typing import Any
 import ray
 import ray.train
 import torch
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import TorchTrainer
 
 from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray._compat import KeepsController
+from mccr_dist.engines.ray.backend import ProcessGroupConfig, process_group
 from mccr_dist.engines.ray.capacity import Placement
 from mccr_dist.errors import MccrError, Stopped, TrainingError
 from mccr_dist.monitoring.events import Emit, Event, Notice, StepDone
@@ -50,17 +51,21 @@ class _Uplink:
 
 
 def _train_rank(config: dict[str, Any]) -> None:
+    if ray.get(config["relay"].join.remote(ray.train.get_context().get_world_rank())):
+        return
+    torch.set_num_threads(config["threads"])
+    with process_group(config["backend"]) as device:
+        _run_loop(ray.get(config["task"]), Ranks.of_process_group(device), config["relay"])
+
+
+def _run_loop(task: TrainingTask, ranks: Ranks, relay: Any) -> None:
     from mccr_dist.training.loop import Trainer  # only the ranks need DGL
 
-    relay, uplink = config["relay"], _Uplink(config["relay"])
-    torch.set_num_threads(config["threads"])
-    ranks = Ranks.of_process_group(get_device())
-    if ray.get(relay.join.remote(ranks.rank)):
-        return
+    uplink = _Uplink(relay)
     node = ray.get_runtime_context().get_node_id()
     uplink.emit(Notice(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}, node {node}, {ranks.device}"))
     try:
-        Trainer(ray.get(config["task"]), ranks, uplink.emit, uplink.stop_requested).run()
+        Trainer(task, ranks, uplink.emit, uplink.stop_requested).run()
     except MccrError as error:
         ray.get(relay.fail.remote(error))
         if not isinstance(error, Stopped | TrainingError):
@@ -68,7 +73,9 @@ def _train_rank(config: dict[str, Any]) -> None:
     uplink.flush()
 
 
-def fit(task: TrainingTask, placement: Placement, relay: Any, emit: Emit, stop: threading.Event) -> None:
+def fit(
+    task: TrainingTask, placement: Placement, runtime_env: Any, relay: Any, emit: Emit, stop: threading.Event
+) -> None:
     ended = threading.Event()
 
     def forward(trainer: _Trainer) -> None:
@@ -84,7 +91,7 @@ def fit(task: TrainingTask, placement: Placement, relay: Any, emit: Emit, stop: 
     crash: Exception | None = None
     # Checkpoints go to the parameter service, so Ray Train's own folder is mere scratch.
     with tempfile.TemporaryDirectory(prefix="mccr-train-", ignore_cleanup_errors=True) as scratch:
-        trainer = _trainer(task, placement, relay, scratch)
+        trainer = _trainer(task, placement, runtime_env, relay, scratch)
         forwarder = threading.Thread(target=forward, args=(trainer,), name="relay", daemon=True)
         forwarder.start()
         try:
@@ -104,13 +111,14 @@ def fit(task: TrainingTask, placement: Placement, relay: Any, emit: Emit, stop: 
         ) from crash
 
 
-def _trainer(task: TrainingTask, placement: Placement, relay: Any, scratch: str) -> _Trainer:
+def _trainer(task: TrainingTask, placement: Placement, runtime_env: Any, relay: Any, scratch: str) -> _Trainer:
     gpu, restarts = placement.device == "cuda", task.job.train.max_restarts
+    backend = "nccl" if gpu else "gloo"
     return _Trainer(
         _train_rank,
         # By reference, so that the controller does not import the task's modules.
-        train_loop_config={"task": ray.put(task), "relay": relay, "threads": placement.threads},
-        torch_config=TorchConfig(backend="nccl" if gpu else "gloo"),
+        train_loop_config={"task": ray.put(task), "relay": relay, "threads": placement.threads, "backend": backend},
+        torch_config=ProcessGroupConfig(backend),
         scaling_config=ray.train.ScalingConfig(
             num_workers=placement.workers,
             use_gpu=gpu,
@@ -120,6 +128,7 @@ def _trainer(task: TrainingTask, placement: Placement, relay: Any, scratch: str)
         run_config=ray.train.RunConfig(
             name=f"mccr-{secrets.token_hex(4)}",
             storage_path=scratch,
+            worker_runtime_env=runtime_env,
             failure_config=ray.train.FailureConfig(max_failures=restarts, controller_failure_limit=restarts + 10),
         ),
     )

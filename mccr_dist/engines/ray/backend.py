@@ -1,0 +1,63 @@
+"""The ranks' process group. Ray Train's controller imports this module, so only the ranks import torch here."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+import psutil
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+from ray.train.collective import broadcast_from_rank_zero
+
+if TYPE_CHECKING:
+    import torch
+
+_TIMEOUT = timedelta(minutes=30)
+
+
+class _Backend(Backend):
+    share_cuda_visible_devices = True  # NCCL must see the node's other GPUs
+
+
+@dataclass
+class ProcessGroupConfig(BackendConfig):
+    """In place of Ray's `TorchConfig`, which leaves gloo's interface to the host's name. See `process_group`."""
+
+    backend: str
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+def interface_of(address: str) -> str | None:
+    """The network interface that has this address, which may be given as a name."""
+    wanted = {found[4][0] for found in socket.getaddrinfo(address, None)}
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address in wanted for entry in entries)), None)
+
+
+@contextmanager
+def process_group(backend: str) -> Iterator["torch.device"]:
+    """Join the other ranks, on the address by which Ray knows this node; yields the rank's device."""
+    import torch
+    from ray.train.torch import get_device
+    from torch import distributed
+
+    context, device, address = ray.train.get_context(), get_device(), ray.util.get_node_ip_address()
+    rank, size = context.get_world_rank(), context.get_world_size()
+    # Gloo would listen on the address of the host's name, which stock Debian and Ubuntu map to 127.0.1.1.
+    if interface := interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    store = None if rank else distributed.TCPStore(address, 0, size, True, _TIMEOUT, wait_for_workers=False)
+    host, port = broadcast_from_rank_zero(store and (address, store.port))
+    store = store or distributed.TCPStore(host, port, size, False, _TIMEOUT)
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+    yield device
+    distributed.destroy_process_group()  # not after a failure, where it could wait for the ranks that do not know
