@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: help install demo test test-services test-faults lint bench lock
+.PHONY: help install demo test test-services test-faults test-deployment lint bench lock
 
 help:
 	@echo "make demo           run the whole job on synthetic ratings, on embedded Ray"
 	@echo "make test           the tests that need no server"
 	@echo "make test-services  the tests against MinIO, Prometheus, a Kubernetes API and a Ray cluster"
 	@echo "make test-faults    the long fault test"
+	@echo "make test-deployment  build and run the image, and run on three hosts; needs root, buildah and debootstrap"
 	@echo "make lint           ruff, mypy and the import rules"
 	@echo "make bench          the benchmarks, beside other libraries"
 	@echo "make lock           write the installed versions to requirements.lock"
@@ -39,11 +40,15 @@ test: $(INSTALLED)
 
 test-services: $(INSTALLED)
 	tests/services/fetch.sh
-	$(BIN)/pytest -m "services and not faults"
+	$(BIN)/pytest -m "services and not faults and not deployment"
 
 test-faults: $(INSTALLED)
 	tests/services/fetch.sh
 	$(BIN)/pytest -m faults
+
+test-deployment: $(INSTALLED)
+	tests/services/fetch.sh
+	$(BIN)/pytest -m deployment tests/services
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -2,7 +2,9 @@
 #   docker build -f cluster/Dockerfile --target cuda -t mccr-dist:0.1.0-cuda .
 #   docker build -f cluster/Dockerfile --target cpu --build-arg TORCH_INDEX=URL -t mccr-dist:0.1.0-cpu .
 
-FROM python:3.11-slim-bookworm AS base
+# BASE is any Debian image with Python 3.11 or 3.12 and pip.
+ARG BASE=python:3.11-slim-bookworm
+FROM ${BASE} AS base
 # KubeRay's probes may call wget, and DGL links against libgomp.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends libgomp1 wget \
@@ -31,7 +33,7 @@ COPY pyproject.toml README.md /src/
 COPY mccr_dist /src/mccr_dist
 RUN pip wheel --no-deps --wheel-dir /wheels /src
 
-# torch's default build brings its own CUDA libraries, so the node supplies only the driver.
+# torch's default build brings its own CUDA libraries, so the node supplies only the driver: 580 or later.
 FROM base AS cuda
 RUN pip install -c /opt/mccr/requirements.lock torch \
     && python -c "import torch; assert torch.version.cuda, 'the package index gave a CPU build of torch'"

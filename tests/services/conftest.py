@@ -12,6 +12,10 @@ from tests.services.prometheus import Pushgateway
 from tests.services.servers import wait_for
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "deployment: builds the image or makes several hosts (make test-deployment)")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

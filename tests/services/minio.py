@@ -10,8 +10,8 @@ from tests.services.servers import Server, answers, free_port, program
 class Minio(Server):
     """`env` is what a client needs. `fs` reads and writes objects independently of the product."""
 
-    def __init__(self, folder):
-        address = f"127.0.0.1:{free_port()}"
+    def __init__(self, folder, host="127.0.0.1"):
+        address = f"{host}:{free_port()}"
         self.endpoint = f"http://{address}"
         self.access_key, self.secret_key = f"key{secrets.token_hex(6)}", secrets.token_hex(20)
         self.env = {

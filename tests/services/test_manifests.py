@@ -9,8 +9,10 @@ import yaml
 from kubernetes.utils import parse_quantity
 
 from mccr_dist.config import build_job, parse_overrides
+from mccr_dist.engines.ray.cluster import OBJECT_STORE_SHARE
 from tests.services.kubernetes_api import OVERLAYS, only, render
 
+RAY_JOBS = [name for name in OVERLAYS if name != "standalone"]
 DRY_RUN = ("create", "--dry-run=server", "--validate=strict", "--filename=-")
 
 
@@ -54,7 +56,7 @@ def test_validation_catches_a_misspelt_field(kubectl):
 @pytest.mark.parametrize("overlay", OVERLAYS)
 def test_every_pod_is_admitted_at_the_restricted_level(kubectl, accounts, overlay):
     pods = [as_pod(template) for template in pod_templates(render(f"overlays/{overlay}"))]
-    assert len(kubectl(*DRY_RUN, objects=pods).splitlines()) == (4 if overlay == "nightly" else 3)
+    assert len(kubectl(*DRY_RUN, objects=pods).splitlines()) == {"nightly": 4, "standalone": 1}.get(overlay, 3)
 
 
 def test_the_namespace_refuses_a_pod_that_may_run_as_root(kubectl, accounts):
@@ -77,7 +79,7 @@ def test_every_pod_has_limits_one_image_and_the_network_policy(overlay):
     assert image.endswith(f":{version('mccr-dist')}-{'cuda' if overlay == 'gpu' else 'cpu'}")
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", RAY_JOBS)
 def test_the_rules_that_only_the_operator_checks(overlay):
     objects = render(f"overlays/{overlay}")
     rayjob = only(objects, "RayJob")
@@ -96,7 +98,7 @@ def test_the_rules_that_only_the_operator_checks(overlay):
         assert int(group["rayStartParams"]["object-store-memory"]) < parse_quantity(volume["sizeLimit"]) < memory
 
 
-@pytest.mark.parametrize("overlay", OVERLAYS)
+@pytest.mark.parametrize("overlay", RAY_JOBS)
 def test_the_job_fits_its_pods(overlay):
     objects = render(f"overlays/{overlay}")
     head, workers = ray_groups(objects)
@@ -114,6 +116,22 @@ def test_the_job_fits_its_pods(overlay):
     (mount,) = (each for each in pod["containers"][0]["volumeMounts"] if each["name"] == volume["name"])
     assert f"{mount['mountPath']}/job.yaml" in shlex.split(entrypoint)
     assert {"name": "mccr-metrics", "containerPort": job.monitoring.port} in pod["containers"][0]["ports"]
+
+
+def test_the_standalone_overlay_needs_no_kuberay_and_retries_as_the_nightly_one_does():
+    objects = render("overlays/standalone")
+    assert not re.search("ray.io|kuberay|mccr-ray-token", yaml.safe_dump(objects))
+    ours, nightly = (only(each, "CronJob")["spec"] for each in (objects, render("overlays/nightly")))
+    assert ours["concurrencyPolicy"] == "Forbid"
+    assert ours["jobTemplate"]["spec"]["podFailurePolicy"] == nightly["jobTemplate"]["spec"]["podFailurePolicy"]
+
+    pod = ours["jobTemplate"]["spec"]["template"]["spec"]
+    volumes, (container,) = {volume["name"]: volume for volume in pod["volumes"]}, pod["containers"]
+    assert volumes["job"]["configMap"]["name"] == only(objects, "ConfigMap")["metadata"]["name"]
+    memory = float(parse_quantity(container["resources"]["limits"]["memory"]))
+    assert OBJECT_STORE_SHARE * memory < parse_quantity(volumes["shared-mem"]["emptyDir"]["sizeLimit"]) < memory
+    (rule,) = only(objects, "NetworkPolicy")["spec"]["ingress"]
+    assert rule["ports"] == [{"port": port["containerPort"]} for port in container["ports"]]
 
 
 def test_prometheus_can_reach_what_the_pod_monitor_names():
