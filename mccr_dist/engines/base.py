@@ -32,7 +32,7 @@ class Engine(Protocol):
         """`cpu` or `cuda`. Raises InputError where the job asks for more than there is."""
 
     def task_device(self) -> str:
-        """Where the tasks of `map` keep their tensors."""
+        """Where to put the tensors that the tasks of `map` are given."""
 
     def worker_memory(self) -> float:
         """The bytes that one training worker can count on."""

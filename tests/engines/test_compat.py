@@ -2,6 +2,9 @@
 
 import inspect
 import os
+import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -10,7 +13,8 @@ import torch
 from ray.job_submission import JobSubmissionClient
 from ray.train.torch import TorchTrainer
 
-from mccr_dist.engines.ray import _compat, cluster
+from mccr_dist.engines.ray import _compat, cluster, fork_client
+from mccr_dist.engines.ray.fork_server import can_fork
 from mccr_dist.engines.ray.watchdog import vital_processes
 from mccr_dist.engines.start import open_engine
 from mccr_dist.monitoring.events import ignore
@@ -29,9 +33,49 @@ def embedded_ray():
             yield
 
 
-def test_the_log_monitor_is_stopped(embedded_ray):
-    lines = [" ".join(child.cmdline()) for child in psutil.Process(os.getpid()).children()]
-    assert any("raylet" in line for line in lines) and not any("log_monitor" in line for line in lines)
+def test_the_processes_that_a_run_has_no_use_for_are_not_started(embedded_ray):
+    lines = " ".join(word for child in psutil.Process().children() for word in child.cmdline()[:3])
+    assert "raylet" in lines and "monitor" not in lines and "dashboard" not in lines
+
+
+@pytest.mark.skipif(not can_fork(), reason="workers are not forked on a machine with a GPU")
+def test_workers_are_forked_with_torch_imported_and_their_own_variables(embedded_ray):
+    @ray.remote(num_cpus=0, runtime_env={"env_vars": {"MINE": "1"}})
+    def look():
+        return "torch" in sys.modules, os.environ["MINE"], os.getppid(), os.getpgid(0) == os.getpid()
+
+    imported, variable, parent, has_own_group = ray.get(look.remote())
+    assert (imported, variable, has_own_group) == (True, "1", True)
+    server = psutil.Process(parent)
+    assert "mccr_dist.engines.ray.fork_server" in server.cmdline()
+    assert not any(connection.family != socket.AF_UNIX for connection in server.net_connections("all"))
+
+
+def test_a_worker_starts_as_rays_own_where_there_is_no_server(tmp_path):
+    (tmp_path / "setup.py").write_text("import sys; print(sys.argv[1:])")
+    variables = {fork_client.SERVER: str(tmp_path / "gone"), fork_client.RAY_SCRIPT: str(tmp_path / "setup.py")}
+    command = [sys.executable, fork_client.__file__, "worker.py", "--id=1"]
+    assert subprocess.check_output(command, env=os.environ | variables, text=True) == "['worker.py', '--id=1']\n"
+
+
+def test_the_trainers_helpers_have_the_names_by_which_they_are_left_out():
+    source = inspect.getsource(TorchTrainer._create_default_callbacks)
+    assert "DatasetsCallback(" in source and "PlacementGroupCleanerCallback(" in source
+
+
+def test_only_tasks_that_are_given_a_network_take_a_gpu(embedded_ray, monkeypatch):
+    with open_engine(JOB, ignore) as engine:
+        monkeypatch.setattr(engine, "device", lambda: "cuda")
+
+        class Staying(torch.nn.Module):
+            def to(self, device):
+                return self
+
+        def gpus(item, shared):
+            return len(ray.get_gpu_ids())
+
+        assert list(engine.map(gpus, [0, 1], {"model": Staying()})) == [1, 1]
+        assert list(engine.map(gpus, [0], torch.ones(1))) == [0]
 
 
 def test_a_ray_that_this_process_started_is_known(embedded_ray):

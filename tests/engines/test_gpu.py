@@ -1,11 +1,18 @@
 """Training and lists on CUDA under the local engine, beside the same job on the CPU."""
 
+import copy
+import pickle
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from mccr_dist import InputError, Recommender
+from mccr_dist.engines.local import LocalEngine
+from mccr_dist.engines.ray.gpu_tasks import holds_network, run_on_gpu
 from tests.helpers import assert_valid_lists, lists_of, published, synthetic
+from tests.models.placement import UPLOADED, StandInGpu, tensors_in
 
 FRAME = synthetic(200, 150, 4000)
 CASES = {
@@ -41,6 +48,34 @@ def test_mixed_precision_learns_the_planted_tastes(tmp_path, device):
     systems = result.metrics["validation"]["systems"]
     assert systems["model"]["ndcg@20"] > systems["popularity"]["ndcg@20"]
     assert_valid_lists(Recommender.load(result.output).recommend(FRAME.user_id, n=12).to_pandas(), FRAME, 12)
+
+
+@pytest.mark.parametrize("name", ["tuned", "fused"])
+def test_tasks_score_on_the_gpu_for_a_driver_that_has_none(tmp_path, monkeypatch, name):
+    """As on Ray, but in this process and on the stand-in, which fails wherever devices are mixed."""
+    job, on_gpu = (CASES[name], {"train.max_steps": 1}), set()
+
+    def each(function, items, *shared):
+        for item in items:
+            if not holds_network(shared):
+                yield function(item, *shared)
+                continue
+            with StandInGpu() as gpu:
+                before = len(UPLOADED)
+                result = run_on_gpu(partial(counted, function, before), item, copy.deepcopy(shared))
+            yield (result := pickle.loads(result))
+            assert not any(map(gpu.holds, tensors_in(result)))
+
+    def counted(function, before, *arguments):
+        assert len(UPLOADED) > before
+        on_gpu.add(function.__name__)
+        return function(*arguments)
+
+    frame = synthetic()
+    plain = lists_of(published(tmp_path / "cpu", frame, *job))
+    monkeypatch.setattr(LocalEngine, "map", staticmethod(each))
+    np.testing.assert_allclose(lists_of(published(tmp_path / "gpu", frame, *job)).score, plain.score, atol=1e-4)
+    assert len(on_gpu) >= 3, "the sums over shards, the evaluation and the lists"
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_refused(tmp_path, monkeypatch):

@@ -1,6 +1,15 @@
 """Every use of Ray's private parts. `tests/engines/test_compat.py` fails when a release of Ray changes one."""
 
+import json
+import os
+import runpy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+
+from mccr_dist.engines.ray import fork_client
+from mccr_dist.engines.ray.env import environment
 
 
 def autoscaler_groups() -> list[Any]:
@@ -18,20 +27,63 @@ def started_here() -> bool:
     return worker._global_node is not None and worker._global_node.is_head()
 
 
-def stop_log_monitor() -> None:
-    """End the log monitor of an embedded Ray, which has no option to leave it out."""
-    from ray._private import worker
+@contextmanager
+def lean_node(fork_server: str | None) -> Iterator[None]:
+    """Have `ray.init` fork its workers, and start no autoscaler, dashboard or log monitor. It has no such options."""
+    from unittest import mock
 
-    worker._global_node.kill_log_monitor(check_alive=False)
+    from ray._private.node import Node
+
+    start_raylet = Node.start_raylet
+
+    def start_forking(node: Any, *arguments: Any, **options: Any) -> None:
+        with environment(
+            {fork_client.SERVER: str(fork_server), fork_client.RAY_SCRIPT: node._ray_params.setup_worker_path}
+        ):
+            node._ray_params.setup_worker_path = fork_client.__file__
+            start_raylet(node, *arguments, **options)
+
+    omitted = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), mock.DEFAULT)
+    with (
+        mock.patch.multiple(Node, start_raylet=start_forking if fork_server else start_raylet, **omitted),
+        # The raylet waits for its dashboard agent, which without these dependencies has little to import.
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        yield
 
 
-class KeepsController:
-    """For a Ray Train trainer: keeps its `controller` actor, and leaves Ctrl-C alone, which Ray answers with exit 0."""
+def run_worker(arguments: list[str]) -> None:
+    """Do in this process what Ray's `setup_worker.py` does with these arguments."""
+    import ray
+    from ray._private.workers import setup_worker
+
+    options, rest = setup_worker.parser.parse_known_args(arguments)
+    context = json.loads(options.serialized_runtime_env_context or "{}")
+    if any(context.get(key) for key in ("command_prefix", "override_worker_entrypoint", "container")):
+        os.execv(sys.executable, [sys.executable, setup_worker.__file__, *arguments])
+    os.environ.update(context.get("env_vars") or {})
+    ray._raylet.Config.initialize("")  # which read the environment when Ray was imported
+    sys.argv = rest
+    runpy.run_path(rest[0], run_name="__main__")
+
+
+class LeanTrainer:
+    """For a Ray Train trainer: keeps its `controller` actor, and leaves Ctrl-C alone, which Ray answers with exit 0.
+
+    It starts no actor for data sets, of which there are none. On an `embedded` Ray it starts none to clean up
+    placement groups either, since that one needs the dashboard.
+    """
 
     controller: Any = None
+    embedded = False
 
     def _register_sigint_handler(self, controller: Any) -> None:
         self.controller = controller
+
+    def _create_default_callbacks(self) -> list[Any]:
+        unused = {"DatasetsCallback", *["PlacementGroupCleanerCallback"] * self.embedded}
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+        return [callback for callback in callbacks if type(callback).__name__ not in unused]
 
 
 class TimedRequests:

@@ -18,7 +18,8 @@ from typing import Any
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory
 from mccr_dist.engines.ray import env as ray_env
-from mccr_dist.engines.ray._compat import started_here, stop_log_monitor
+from mccr_dist.engines.ray._compat import lean_node, started_here
+from mccr_dist.engines.ray.fork_server import can_fork, fork_server
 from mccr_dist.errors import InputError, MccrError
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
@@ -62,8 +63,11 @@ def connected(job: Job) -> Iterator[bool]:
             _init(address=address)
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-", ignore_cleanup_errors=True)))
+            own = ray_env.for_workers() | ray_env.for_torch() | ray_env.private_home(folder / "home") | _EMBEDDED
+            server = stack.enter_context(fork_server(own)) if can_fork() else None
             stack.callback(ray.shutdown)
-            _start_embedded(folder)
+            with ray_env.environment(own), lean_node(server):
+                _start_embedded(folder)
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)
         yield not address
@@ -76,13 +80,18 @@ def _init(**options: Any) -> None:
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
     except ConnectionError as error:
         raise MccrError(f"Ray cannot be reached ({error}). Check --address, or leave it out to embed Ray.") from error
+    except Exception as error:
+        if "timed out during startup" not in str(error):
+            raise
+        raise MccrError(
+            "Ray's raylet did not start. Look for a lack of CPU or memory, and run the command again."
+        ) from error
 
 
 def _start_embedded(folder: Path) -> None:
-    """Ray's own processes get a private HOME. The wait for them is used to import torch, which later stages need."""
+    """The wait for Ray's processes is used to import torch, which later stages need."""
     short_enough = len(str(folder)) <= 35  # a socket's whole path must fit in 107 bytes
-    settings = ray_env.for_workers() | ray_env.for_torch() | ray_env.private_home(folder / "home") | _EMBEDDED
-    with ray_env.environment(settings), ThreadPoolExecutor(1) as meanwhile:
+    with ThreadPoolExecutor(1) as meanwhile:
         meanwhile.submit(importlib.import_module, "torch")
         _init(
             address="local",
@@ -90,7 +99,6 @@ def _start_embedded(folder: Path) -> None:
             object_store_memory=min(int(machine_memory() * OBJECT_STORE_SHARE), 16 << 30),
             _temp_dir=str(folder if short_enough else Path("/tmp", f"mccr-ray-{os.getuid()}")),
         )
-    stop_log_monitor()  # it would read every log ten times a second, for a driver that prints none
 
 
 def _require_reachable(address: str) -> None:

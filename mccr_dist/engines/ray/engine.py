@@ -23,6 +23,7 @@ from mccr_dist.engines.ray import capacity
 from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
 from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
+from mccr_dist.engines.ray.gpu_tasks import holds_network, run_on_gpu
 from mccr_dist.engines.ray.sharing import share
 from mccr_dist.engines.ray.watchdog import require_alive, vital_processes, watchdog
 from mccr_dist.errors import InputError, MccrError
@@ -36,34 +37,38 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _NODE_ID = "ray.io/node-id"
-_ONE_TASK = Placement(1, 1, "cpu")
 
 
 class RayEngine:
     def __init__(self, job: Job, emit: Emit, embedded: bool) -> None:
         self._job, self._emit, self._embedded = job, emit, embedded
         self._placement = _usable(wait_for_room(job, embedded, emit), job)
-        self._needs, self._shortage, self._looked = _ONE_TASK, Shortage(emit), 0.0
-        # An embedded Ray's processes inherit their variables, and start sooner without a runtime environment.
-        self._runtime_env = {} if embedded else {"env_vars": ray_env.for_torch()}
+        self._needs = self._one_task = replace(self._placement, workers=1, threads=1)
+        self._shortage, self._looked = Shortage(emit), 0.0
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         self._actors: list[Any] = []
         if len(Capacity.of_cluster(embedded).nodes) > 1:
             self._require_shared_paths()
 
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
-        """One Ray Data row and task per item. The shared arguments go to the object store once."""
+        """One Ray Data row and task per item. The shared arguments go to the object store once.
+
+        Where training has GPUs, so do the tasks that are given a network.
+        """
         if not items:
             return
-        work = share((function, list(items), shared))
+        gpu = self.device() == "cuda" and holds_network(shared)
+        work = share((function, list(items), shared, gpu))
         rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
         results = rows.map_batches(
             _run_items,
-            batch_size=None,
+            batch_size=1,
             fn_args=([work],),
             num_cpus=1,
+            num_gpus=int(gpu),
+            max_calls=0,  # by default, a process that had a GPU ends with its task
             max_retries=self._job.train.max_restarts,
-            runtime_env=self._runtime_env,
+            runtime_env=ray_env.runtime_env(self._embedded),
         )
         for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
             for result in batch["result"]:
@@ -74,8 +79,6 @@ class RayEngine:
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         self.close()
-        if self._embedded:  # on a given cluster, the later tasks may go to any other process
-            _import_ahead.remote()  # before the actors, which would take the idle process for themselves
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         restarts = self._job.train.max_restarts
         name = f"relay-{secrets.token_hex(4)}"  # an actor that may restart must not be given a handle
@@ -105,15 +108,15 @@ class RayEngine:
 
         self._needs = self._placement
         try:
-            fit(task, self._placement, self._runtime_env, self._relay, self._emit, stop)
+            fit(task, self._placement, self._embedded, self._relay, self._emit, stop)
         finally:
-            self._needs = _ONE_TASK
+            self._needs = self._one_task
 
     def device(self) -> str:
         return self._placement.device
 
     def task_device(self) -> str:
-        return "cpu"
+        return "cpu"  # as the driver builds them; see `run_on_gpu`
 
     def worker_memory(self) -> float:
         if self._embedded:
@@ -169,12 +172,6 @@ def _has_cuda() -> bool:
     return importlib.import_module("torch").cuda.is_available()
 
 
-@ray.remote(num_cpus=0, max_retries=0)
-def _import_ahead() -> None:
-    """Get one task process ready for the stages after training. A small job then needs no second one."""
-    importlib.import_module("mccr_dist.models.encoder_scorer")
-
-
 def _unseen(locations: dict[str, Location]) -> list[str]:
     return [
         key
@@ -183,17 +180,20 @@ def _unseen(locations: dict[str, Location]) -> list[str]:
     ]
 
 
+def _run_on_cpu(function: Callable[..., Any], item: Any, shared: tuple[Any, ...]) -> bytes:
+    return pickle.dumps(function(item, *shared), pickle.HIGHEST_PROTOCOL)
+
+
 def _run_items(batch: dict[str, Any], references: list[Any]) -> Any:
     import pyarrow as pa
 
-    function, items, shared = ray.get(references[0])
-    results = []
+    function, items, shared, gpu = ray.get(references[0])
+    results = []  # pickled, in memory between the run's own processes
     for index in batch["item"]:
         try:
-            value = function(items[index], *shared)
+            results.append((run_on_gpu if gpu else _run_on_cpu)(function, items[index], shared))
         except MccrError as error:
-            value = error
-        results.append(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))  # in memory between the run's own processes
+            results.append(pickle.dumps(error))
     return pa.table({"result": pa.array(results, pa.large_binary())})
 
 

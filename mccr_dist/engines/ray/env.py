@@ -39,6 +39,11 @@ def for_torch() -> dict[str, str]:
     return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
 
+def runtime_env(embedded: bool) -> dict[str, dict[str, str]]:
+    """For the tasks and the ranks. Those of an embedded Ray inherit their variables."""
+    return {} if embedded else {"env_vars": for_torch()}
+
+
 @contextmanager
 def environment(values: Mapping[str, str]) -> Iterator[None]:
     """Set these variables for the block."""

@@ -12,7 +12,7 @@ import torch
 from ray.train.torch import TorchTrainer
 
 from mccr_dist.engines.ray import env as ray_env
-from mccr_dist.engines.ray._compat import KeepsController
+from mccr_dist.engines.ray._compat import LeanTrainer
 from mccr_dist.engines.ray.backend import ProcessGroupConfig, process_group
 from mccr_dist.engines.ray.capacity import Placement
 from mccr_dist.errors import MccrError, Stopped, TrainingError
@@ -25,7 +25,7 @@ POLL_SECONDS = 0.5
 _TRAIN_ENVIRONMENT = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5"}
 
 
-class _Trainer(KeepsController, TorchTrainer):
+class _Trainer(LeanTrainer, TorchTrainer):
     def end(self) -> None:
         """End it, from any thread. The workers end with their controller."""
         if self.controller is not None:
@@ -74,7 +74,7 @@ def _run_loop(task: TrainingTask, ranks: Ranks, relay: Any) -> None:
 
 
 def fit(
-    task: TrainingTask, placement: Placement, runtime_env: Any, relay: Any, emit: Emit, stop: threading.Event
+    task: TrainingTask, placement: Placement, embedded: bool, relay: Any, emit: Emit, stop: threading.Event
 ) -> None:
     ended = threading.Event()
 
@@ -91,7 +91,8 @@ def fit(
     crash: Exception | None = None
     # Checkpoints go to the parameter service, so Ray Train's own folder is mere scratch.
     with tempfile.TemporaryDirectory(prefix="mccr-train-", ignore_cleanup_errors=True) as scratch:
-        trainer = _trainer(task, placement, runtime_env, relay, scratch)
+        trainer = _trainer(task, placement, embedded, relay, scratch)
+        trainer.embedded = embedded
         forwarder = threading.Thread(target=forward, args=(trainer,), name="relay", daemon=True)
         forwarder.start()
         try:
@@ -111,7 +112,7 @@ def fit(
         ) from crash
 
 
-def _trainer(task: TrainingTask, placement: Placement, runtime_env: Any, relay: Any, scratch: str) -> _Trainer:
+def _trainer(task: TrainingTask, placement: Placement, embedded: bool, relay: Any, scratch: str) -> _Trainer:
     gpu, restarts = placement.device == "cuda", task.job.train.max_restarts
     backend = "nccl" if gpu else "gloo"
     return _Trainer(
@@ -128,7 +129,7 @@ def _trainer(task: TrainingTask, placement: Placement, runtime_env: Any, relay: 
         run_config=ray.train.RunConfig(
             name=f"mccr-{secrets.token_hex(4)}",
             storage_path=scratch,
-            worker_runtime_env=runtime_env,
+            worker_runtime_env=ray_env.runtime_env(embedded),
             failure_config=ray.train.FailureConfig(max_failures=restarts, controller_failure_limit=restarts + 10),
         ),
     )
