@@ -19,6 +19,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.store import Location
 from mccr_dist.store.forgotten import ERASED
 from mccr_dist.store.formats import read_arrays, read_rows, read_table
+from mccr_dist.store.id_types import as_text, id_type, spell_ids
 from mccr_dist.store.lists import for_unknown_users, part_name, unknown_users_error
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder
@@ -77,11 +78,11 @@ class Recommender:
         Raises:
             InputError: An argument is out of range, or a user is unknown under `error`.
         """
-        if isinstance(users, str) or not isinstance(users, Iterable):
+        if isinstance(users, str | bytes) or not isinstance(users, Iterable):
             users = [users]
         if n < 1 or unknown_users not in ("fallback", "skip", "error"):
             raise InputError("n must be at least 1, and unknown_users one of fallback, skip and error.")
-        asked = pa.array(list(dict.fromkeys(str(user) for user in users)), pa.string())
+        asked = pa.array(list(dict.fromkeys(spell_ids(users, id_type(self._graph.info.user_type)))), pa.string())
         shards = np.unique(shard_of(hash_ids(asked), self._graph.info.shards)).tolist()
         ids = pa.chunked_array([self._graph.user_ids(index) for index in shards], pa.string())
         known = pc.and_(pc.is_in(asked, ids), pc.not_equal(asked, ERASED))
@@ -97,7 +98,7 @@ class Recommender:
         tables.append(for_unknown_users(fallback, unknown if unknown_users == "fallback" else unknown[:0]))
         table = pa.concat_tables(tables)
         table = table.filter(table[columns.RANK].to_numpy() <= n)  # an expression would run on Arrow's threads
-        return table.take(pc.sort_indices(pc.index_in(table[columns.USER].cast(pa.string()), asked)))
+        return table.take(pc.sort_indices(pc.index_in(as_text(table[columns.USER]), asked)))
 
     def item_names(self, items: Iterable[Any]) -> list[str | None]:
         """Look up the names of items.
@@ -109,7 +110,9 @@ class Recommender:
             Each one's name, or None where the item is unknown or the input gave no name.
         """
         known = self._graph.items
-        places = pc.index_in(pa.array([str(item) for item in items], pa.string()), known[columns.ITEM])
+        places = pc.index_in(
+            pa.array(spell_ids(items, id_type(self._graph.info.item_type)), pa.string()), known[columns.ITEM]
+        )
         return known[columns.ITEM_NAME].take(places).to_pylist()
 
     def _score(self, shards: list[int], users: pa.Array, n: int) -> tuple[pa.Table, list[pa.Table]]:

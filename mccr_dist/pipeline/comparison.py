@@ -24,6 +24,7 @@ from mccr_dist.evaluation.checks import Metrics
 from mccr_dist.pipeline.run_state import OPERATIONAL, gather_metrics, stored_job
 from mccr_dist.store.forgotten import ERASED
 from mccr_dist.store.formats import read_arrays, read_table
+from mccr_dist.store.id_types import as_text
 from mccr_dist.store.lists import part_name
 from mccr_dist.store.runs import RunFolder
 
@@ -126,29 +127,33 @@ def _overlaps(old: _Sample, new: _Sample) -> Metrics:
     known = np.flatnonzero((users[old.user] >= 0) & (items[old.item] >= 0))
     pairs = users[old.user[known]].astype(np.int64) << 32 | items[old.item[known]]
     _, then, now = np.intersect1d(pairs, new.user.astype(np.int64) << 32 | new.item, True, return_indices=True)
-    edited = _edited(old, new, known[then], now)
+    changes = _changes(old, new, known[then], now)
     return {
         "users": {"before": len(old.users), "now": len(new.users), "both": int((users >= 0).sum())},
         "items": {"before": len(old.items), "now": len(new.items), "both": int((items >= 0).sum())},
-        "ratings": {"before": len(old.user), "now": len(new.user), "both": len(now), "edited": edited},
+        "ratings": {"before": len(old.user), "now": len(new.user), "both": len(now), **changes},
     }
 
 
-def _edited(old: _Sample, new: _Sample, then: np.ndarray, now: np.ndarray) -> int:
-    """How many of the ratings that both have differ. The overall like stands in for values that were not stored."""
+def _changes(old: _Sample, new: _Sample, then: np.ndarray, now: np.ndarray) -> dict[str, int]:
+    """Of the ratings that both have, how many were `renewed` since, as by a repeated event; and how many of the
+    others were `edited`. The overall like stands in for values that were not stored."""
     shared = old.recorded.keys() & new.recorded.keys()
-    differs = np.zeros(len(now), bool)
+    differs, renewed = np.zeros((2, len(now)), bool)
     for name in shared - {"liked" if "values" in shared and old.views == new.views else "values"}:
         before, after = old.recorded[name][then], new.recorded[name][now]
         unequal = (before != after) & ~(np.isnan(before) & np.isnan(after))
         differs |= unequal.any(axis=tuple(range(1, unequal.ndim)))
-    return int(differs.sum())
+        if name == "time" and len(now):
+            renewed = unequal & (after >= old.recorded[name].max())
+    return {"edited": int((differs & ~renewed).sum()), "renewed": int(renewed.sum())}
 
 
 def _listed(run: RunFolder, shards: int) -> pa.Table:
-    names = {columns.USER: pa.string(), columns.ITEM: pa.string(), columns.RANK: pa.int32()}
     parts = (run / f"topn/{part_name(index)}" for index in _covering(GraphStore(run / "graph"), shards))
-    return pa.concat_tables(read_table(part, list(names)) for part in parts).cast(pa.schema(names))
+    table = pa.concat_tables(read_table(part, [columns.USER, columns.ITEM, columns.RANK]) for part in parts)
+    ids = {name: as_text(table[name]) for name in (columns.USER, columns.ITEM)}
+    return pa.table(ids | {columns.RANK: table[columns.RANK]})
 
 
 def _list_change(old: pa.Table, new: pa.Table) -> dict[str, Any] | None:

@@ -31,6 +31,7 @@ from mccr_dist.store.formats import (
     write_manifest,
     write_table,
 )
+from mccr_dist.store.id_types import as_text
 from mccr_dist.store.lease import DRIVER, ERASER, leased, state_of
 from mccr_dist.store.runs import PARTIAL_FILES, RunFolder
 
@@ -40,7 +41,7 @@ _QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 def is_forgotten(ids: pa.Array | pa.ChunkedArray, forgotten: Forgotten) -> np.ndarray:
     if not len(ids) or not forgotten.hashes:
         return np.zeros(len(ids), bool)
-    return np.isin(hash_ids(ids.cast(pa.string()).fill_null(ERASED)), _hashes(forgotten))
+    return np.isin(hash_ids(as_text(ids).fill_null(ERASED)), _hashes(forgotten))
 
 
 def _hashes(forgotten: Forgotten) -> np.ndarray:

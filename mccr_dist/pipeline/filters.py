@@ -18,6 +18,7 @@ from mccr_dist.pipeline.erasing import is_forgotten
 from mccr_dist.ratings import read_ids
 from mccr_dist.store import Location
 from mccr_dist.store.forgotten import Forgotten
+from mccr_dist.store.id_types import id_type
 from mccr_dist.store.lists import typed_users, unknown_users_error
 
 
@@ -82,7 +83,7 @@ class Filters:
             raise unknown_users_error(unknown, "That leaves nobody to score. Check the ids in lists.users.")
         if policy == "skip":
             return self.users.filter(known), nobody
-        typed_users(unknown, pa.type_for_alias(graph.info.user_type))
+        typed_users(unknown, id_type(graph.info.user_type))
         return self.users.filter(known), unknown
 
     def review(self, graph: GraphStore, policy: UnknownUsers) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,13 +11,15 @@ import pyarrow as pa
 from mccr_dist import columns, ratings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.data.ids import hash_ids
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.base import Engine
 from mccr_dist.errors import DamagedFile, InputError, MccrError, RunTaken
 from mccr_dist.pipeline.erasing import erase_forgotten, is_forgotten
 from mccr_dist.pipeline.reading import Reading
 from mccr_dist.pipeline.run_state import require_publishable
 from mccr_dist.store import Location
-from mccr_dist.store.forgotten import ERASED, Forgotten
+from mccr_dist.store.forgotten import Forgotten
+from mccr_dist.store.id_types import id_type, spell_ids
 from mccr_dist.store.lease import state_of
 from mccr_dist.store.runs import RunFolder
 
@@ -51,14 +54,14 @@ def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url
         InputError: No user is given, or the folder holds no run.
         MccrError: A run is in progress, damaged or behind a link. The other runs are done; repeat the call for it.
     """
-    given = [users] if isinstance(users, str) or not isinstance(users, Iterable) else users
-    ids = list(dict.fromkeys(str(user).strip() for user in given))
-    if not ids or ERASED in ids:
-        raise InputError("Give the users to forget, each with an id that is not empty.")
     location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
     require_publishable(location)
-    if not _kept_runs(location):
+    if not (runs := _kept_runs(location)):
         raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
+    given = [users] if isinstance(users, str | bytes) or not isinstance(users, Iterable) else users
+    ids = list(dict.fromkeys(spell_ids(given, _user_type(runs))))
+    if not ids or not all(one.strip() for one in ids):
+        raise InputError("Give the users to forget, each with an id that is not empty.")
     Forgotten.add(location, hash_ids(pa.array(ids)).tolist())
 
     done, found, problems = [], set[str](), []
@@ -86,6 +89,13 @@ def _kept_runs(output: Location) -> list[RunFolder]:
     folders = [run for run in runs if {"run.json", "status.json"} & set(run.root.children())]
     inside = os.path.realpath((output / "runs").uri) + "/"
     return [run for run in folders if run.owns(run.root) or not os.path.realpath(run.root.uri).startswith(inside)]
+
+
+def _user_type(runs: list[RunFolder]) -> pa.DataType:
+    for run in reversed(runs):
+        with suppress(DamagedFile):
+            return id_type(GraphStore(run / "graph").info.user_type)
+    return pa.string()
 
 
 def without_forgotten(reading: Reading, forgotten: Forgotten, engine: Engine) -> tuple[Reading, int]:

@@ -20,6 +20,7 @@ import safetensors.numpy
 
 from mccr_dist.columns import ITEM, RANK, SOURCE, USER
 from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.store.id_types import as_text
 from mccr_dist.store.location import Location
 
 FORMAT = 1
@@ -116,7 +117,7 @@ def read_rows(location: Location, column: str, wanted: pa.Array) -> list[pa.Tabl
     with reading(location), location.open() as stream:
         file = pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
         for group in range(file.num_row_groups):
-            ids = file.read_row_group(group, [column], use_threads=False)[column].cast(pa.string())
+            ids = as_text(file.read_row_group(group, [column], use_threads=False)[column])
             if pc.any(chosen := pc.is_in(ids, wanted)).as_py():
                 found.append(file.read_row_group(group, use_threads=False).filter(chosen).replace_schema_metadata())
     return found

@@ -48,7 +48,7 @@ ORDINARY = {
         "settings": [],
         "users": {"before": 100, "now": 100, "both": 100},
         "items": {"before": 200, "now": 200, "both": 200},
-        "ratings": {"before": 1000, "now": 1000, "both": 990, "edited": 0},
+        "ratings": {"before": 1000, "now": 1000, "both": 990, "edited": 0, "renewed": 0},
     },
 }
 MODEL, POPULARITY, TRENDING = (f"validation.systems.{name}.ndcg@20" for name in ("model", "popularity", "trending"))
@@ -133,6 +133,9 @@ BY_TIME, FEW = {"split": "time"}, {USERS_MEASURED: 300}
         ("same_times", {"input.times.last": 97 * DAY}, {}, {}, False),
         ("same_times", {"input.times.last": 10**15}, {}, {}, False),
         ("same_times", {"input.times.missing": 1001}, {}, {}, False),
+        ("same_times", {"comparison.ratings.renewed": 495}, {}, {}, True),
+        ("same_times", {"comparison.ratings.renewed": 496}, {}, {}, False),
+        ("same_times", {"comparison.ratings.renewed": 990}, {"input.times.first": 100 * DAY}, {}, True),
         ("same_times", {"input.times": None}, {}, {}, False),
         ("same_times", {}, {"input.times": None}, {}, None),
         ("fallback_share", {"lists.fallback": 99}, {}, {}, True),

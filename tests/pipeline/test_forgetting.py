@@ -1,5 +1,7 @@
 import json
 import shutil
+import uuid
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -94,7 +96,7 @@ def test_a_warm_start_of_a_vector_per_user_still_matches_the_others(tmp_path):
     assert holders(night.output) == []
 
 
-@pytest.mark.parametrize("writes", range(2, 16, 3))
+@pytest.mark.parametrize("writes", (0, 1, 3, 7, 9))
 def test_an_interrupted_forget_leaves_whole_lists_and_no_way_to_bring_the_user_back(
     night, command, monkeypatch, writes
 ):
@@ -108,7 +110,6 @@ def test_an_interrupted_forget_leaves_whole_lists_and_no_way_to_bring_the_user_b
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Location, "write_bytes", dying)
         forget(night.output, USER)
-        raise Crash
     assert others(pq.read_table(night.path("second", "topn"))).equals(others(before))
     assert command("rollback", night.output)[0] == 0 and night.lists().equals(others(before))
     forget(night.output, USER)
@@ -135,6 +136,21 @@ def test_a_reason_or_a_warning_that_quotes_the_id_goes_too(tmp_path):
     assert {name.split("/")[2] for name in holders(night.output)} >= {"rejected", "metrics.json", "report.html"}
     forget(night.output, USER)
     assert holders(night.output) == [] and len(pq.read_table(night.path("a", "rejected"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "make"),
+    [(pa.uuid(), lambda number: uuid.UUID(int=number)), (pa.decimal128(9, 2), Decimal), (pa.float64(), float)],
+    ids=["uuid", "decimal", "float"],
+)
+def test_ids_of_any_stored_type_are_found_compared_and_erased(tmp_path, kind, make):
+    ids = [make(int(user[1:])) for user in RATINGS["user_id"].to_pylist()]
+    night = Night(tmp_path).export(RATINGS.set_column(0, "user_id", pa.array(ids, kind)))
+    night.run("a", model={"encoder": "popularity"})
+    assert set(by_user(Recommender.load(night.output).recommend([make(3)], 2))) == {make(3)}
+    assert len(forget(night.output, [make(3)]).erased) == 1
+    assert by_user(night.lists()).keys() == set(ids) - {make(3)}
+    assert night.refresh().metrics["lists"]["change"]["users"] == len(set(ids)) - 1
 
 
 def test_a_damaged_file_is_named_and_the_rest_is_done(night):

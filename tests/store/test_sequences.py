@@ -82,8 +82,9 @@ class World:
                 write_table(run / f"graph/users-{index:05}.parquet", pa.table({"user_id": users}))
                 write_lists(part := run / f"topn/part-{index:05}.parquet", rows_of(run.id, tuple(users)))
                 files[part.name] = part.size()
-            graph = dict.fromkeys(("views", "items", "shard_ratings", "user_type", "item_type", "mean_distribution"))
-            write_manifest(run / "graph/manifest.json", graph | {"shard_users": [0, 0], "summary": {}, "seconds": 0})
+            graph = dict.fromkeys(("views", "items", "shard_ratings", "item_type", "mean_distribution"))
+            graph |= {"shard_users": [0, 0], "user_type": "string", "summary": {}, "seconds": 0}
+            write_manifest(run / "graph/manifest.json", graph)
             write_manifest(run / "topn/_manifest.json", {"files": files, "top_n": 2, "users": 6, "rows": 12})
             self.publish(run)
 

@@ -12,6 +12,8 @@ DAY = 86_400
 # A site that has just opened may double in a night, by a few ratings.
 _SMALL_GROWTH = 500
 _MAX_UNTIMED_RISE = 0.1
+# Events repeat, but not for most pairs in one night. Such times are those of the export itself.
+_MAX_RENEWED = 0.5
 
 
 def input_size(evidence: Evidence, limit: float) -> Check:
@@ -34,7 +36,9 @@ def count_new(evidence: Evidence) -> int | None:
     now, before, pairs = evidence.now["input"], evidence.before["input"], evidence.comparison.get("ratings")
     if not pairs:
         return None
-    sampled = (pairs["now"] - pairs["both"] + pairs["edited"]) * now["ratings"] / max(pairs["now"], 1)
+    sampled = (
+        (pairs["now"] - pairs["both"] + pairs["edited"] + pairs["renewed"]) * now["ratings"] / max(pairs["now"], 1)
+    )
     later = all(times := (now.get("times"), before.get("times"))) and times[0]["last"] > times[1]["last"]
     return max(round(sampled), now["ratings"] - before["ratings"], int(later))
 
@@ -135,6 +139,9 @@ def same_times(evidence: Evidence, days: float) -> Check:
     untimed, earlier = now["missing"] / new["ratings"], before["missing"] / old["ratings"]
     if untimed > earlier + _MAX_UNTIMED_RISE:
         return Check(False, f"{untimed:.0%} of the ratings have no time, against {earlier:.0%} before")
+    pairs = evidence.comparison.get("ratings", {"renewed": 0, "both": 0})
+    if pairs["renewed"] > _MAX_RENEWED * pairs["both"] and before["last"] - before["first"] > days * DAY:
+        return Check(False, f"{pairs['renewed'] / pairs['both']:.0%} of the earlier ratings now have a new time")
     detail = f"the newest rating is of {_date(now['last'])}, and that of the published run of {_date(before['last'])}"
     findings = [((before["last"] - now["last"]) / DAY, detail)]
     if (started := evidence.comparison.get("started")) and before["last"] <= started:
