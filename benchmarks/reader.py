@@ -1,4 +1,4 @@
-"""Reading and cleaning a CSV in the Kaggle BeerAdvocate layout, beside pyarrow's bare read of it."""
+"""Reading and cleaning a CSV in the Kaggle BeerAdvocate layout, and a folder of small files, beside pyarrow."""
 
 import argparse
 import tempfile
@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
+import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 
 from benchmarks.common import Timing, hardware, print_table, timed
 from mccr_dist.config.input import InputSettings
@@ -73,10 +75,22 @@ def measure(rows: int, repeats: int, folder: Path | None) -> tuple[int, Timing, 
         return path.stat().st_size, bare, timed(partial(read_and_clean, path, rows), repeats)
 
 
+def measure_folder(kind: str, files: int, repeats: int, folder: Path | None) -> tuple[Timing, Timing]:
+    """The times of pyarrow's dataset reader and of ours, for a folder of files of 40 rows."""
+    rows = 40 * files
+    ratings, write = synthesize(files, files, rows), {"csv": arrow_csv.write_csv, "parquet": pq.write_table}[kind]
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for file in range(files):
+            write(ratings.slice(40 * file, 40), f"{scratch}/part-{file:05}.{kind}")
+        bare = timed(lambda: ds.dataset(scratch, format=kind).to_table(), repeats)
+        return bare, timed(partial(read_and_clean, Path(scratch), rows), repeats)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_600_000, help="rows of the smaller file")
     parser.add_argument("--times", type=int, default=10, help="how many times as long the larger file is; 1 skips it")
+    parser.add_argument("--files", type=int, default=5000, help="small files in the folder; 0 skips it")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each, of which the fastest counts")
     parser.add_argument("--folder", type=Path, help="where to write the files, 1.9 GB at most by default")
     arguments = parser.parse_args()
@@ -98,6 +112,11 @@ def main() -> None:
         large = results[arguments.rows * arguments.times][2]
         label, target = f"{arguments.times} times the rows", f"<= {1.2 * arguments.times:g}"
         ratios.append((label, large.wall / small.wall, large.cpu / small.cpu, target))
+    for kind in ("csv", "parquet") if arguments.files else ():
+        bare, ours = measure_folder(kind, arguments.files, arguments.repeats, arguments.folder)
+        ratios.append(
+            (f"{arguments.files:,} {kind} files / pyarrow", ours.wall / bare.wall, ours.cpu / bare.cpu, "<= 3")
+        )
     print_table(("Ratio", "By the clock", "By CPU time", "Target"), ratios)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +12,11 @@ from mccr_dist.columns import ITEM, ITEM_NAME
 from mccr_dist.config.input import Column, InputSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.errors import InputError
-from mccr_dist.ratings import vocabulary
+from mccr_dist.ratings import limits, vocabulary
 from mccr_dist.ratings.formats import Source, open_sources
 from mccr_dist.ratings.formats.delimited import Delimited
-from mccr_dist.ratings.text import Span
+from mccr_dist.ratings.formats.records import BrokenRecord, Records, cell_text
+from mccr_dist.ratings.text import BLOCK_BYTES, Span
 from mccr_dist.ratings.values import decoded
 from mccr_dist.store import Location, list_inputs
 from mccr_dist.store.id_types import parse_ids
@@ -28,7 +30,8 @@ def read_catalogue(location: Location) -> pa.Table:
 
     Returns:
         One row for each id, in file order: `item_id` as text, `item_name` (null where there is none), and every
-        further column under its own name. Parquet columns keep their types. Other cells are text, and null if empty.
+        further column under its own name. Parquet columns keep their types. Other cells are text, or lists of
+        text in JSON, and null if empty.
 
     Raises:
         InputError: There is no id column or no item, a row cannot be read or has no id, or two rows of one id differ.
@@ -47,6 +50,10 @@ def read_catalogue(location: Location) -> pa.Table:
 
 
 def _read_items(source: Source) -> Iterator[pa.Table]:
+    if isinstance(source, Records):
+        source, blocks = _read_records(source)
+    else:
+        blocks = whole_rows(source, range(len(source.names)))
     names = source.names
     ids, titles = _id_and_name(names)
     if len(ids) != 1:
@@ -55,17 +62,38 @@ def _read_items(source: Source) -> Iterator[pa.Table]:
     kept = [ITEM, ITEM_NAME, *(names[index] for index in others)]
     if repeated := [name for name in kept if kept.count(name) > 1]:
         raise InputError(f"{source.location} has two columns named {repeated[0]!r}. Rename one.")
-    for items, *columns in whole_rows(source, [ids[0], *titles[:1], *others]):
-        items = _without_blanks(parse_ids(items, names[ids[0]]))
+    for columns in blocks:
+        items = _without_blanks(parse_ids(columns[ids[0]], names[ids[0]]))
         if items.null_count:
             raise InputError(f"A row of {source.location} has no id in {names[ids[0]]!r}. Correct or remove it.")
-        title = parse_ids(columns.pop(0), names[titles[0]]) if titles else pa.nulls(len(items), pa.string())
-        further = map(decoded if source.format == "parquet" else _without_blanks, columns)
+        title = parse_ids(columns[titles[0]], names[titles[0]]) if titles else pa.nulls(len(items), pa.string())
+        further = ((decoded if source.format == "parquet" else _without_blanks)(columns[index]) for index in others)
         yield pa.table([items, _without_blanks(title), *further], kept)
 
 
+def _read_records(source: Records) -> tuple[Source, Iterator[list[pa.Array]]]:
+    """Every field, however late it first appears. A field that is ever a list is a list of text throughout."""
+    source, rows = replace(source, keeps_lists=True), list[dict[str, Any]]()
+    for line, record in (pair for block in source.blocks(Span(), BLOCK_BYTES) for pair in block.texts()):
+        try:
+            rows += filter(None, [source.stripped_fields(record)])
+        except BrokenRecord as error:
+            raise _unreadable(source, line, str(error)) from None
+    names = tuple(dict.fromkeys(name for row in rows for name in row))
+    if len(names) > limits.COLUMNS:
+        raise InputError(f"{source.location} has more than the limit of {limits.COLUMNS:,} fields. Export fewer.")
+
+    def column(cells: list[Any]) -> pa.Array:
+        if not any(isinstance(cell, list) for cell in cells):
+            return pa.array(map(cell_text, cells), pa.string())
+        lists = (cell if cell is None or isinstance(cell, list) else [cell] for cell in cells)
+        return pa.array((cell and [cell_text(one) for one in cell] for cell in lists), pa.list_(pa.string()))
+
+    return replace(source, names=names), iter([[column([row.get(name) for row in rows]) for name in names]])
+
+
 def _without_blanks(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.equal(cells, ""), None, cells)
+    return pc.if_else(pc.equal(cells, ""), None, cells) if cells.type == pa.string() else cells
 
 
 def _without_repeats(table: pa.Table, location: Location) -> pa.Table:
@@ -125,9 +153,12 @@ def whole_rows(source: Source, indexes: Sequence[int]) -> Iterator[list[pa.Array
     """Some columns of a file that may lose no row, a block at a time."""
     for cells in source.read(Span(), indexes):
         if cells.broken:
-            line, reason = cells.broken[0]
-            raise InputError(f"Line {line:,} of {source.location} cannot be read ({reason}). Correct or remove it.")
+            raise _unreadable(source, *cells.broken[0])
         yield [cells.columns[index] for index in indexes]
+
+
+def _unreadable(source: Source, line: int, reason: str) -> InputError:
+    return InputError(f"Line {line:,} of {source.location} cannot be read ({reason}). Correct or remove it.")
 
 
 def no_column(source: Source, needed: str) -> InputError:

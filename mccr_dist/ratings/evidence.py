@@ -52,6 +52,11 @@ def codes(column: pa.Array) -> np.ndarray:
     return np.array([seen.setdefault(str(cell), len(seen)) for cell in column.to_pylist()], np.int64)
 
 
+def is_small(column: pa.Array) -> bool:
+    parsed = parse_values(column, ())
+    return not (len(parsed.unreadable) or (parsed.values > 10).any())
+
+
 def decides(one: pa.Array, other: pa.Array) -> bool:
     """Whether rows that agree in one column always agree in the other."""
     return len(set(zip(first := codes(one), codes(other), strict=True))) == len(set(first))

@@ -159,13 +159,9 @@ def _named(source: Source, indexes: Sequence[int]) -> dict[str, int]:
 
 def _one(source: Source, role: str, found: list[int]) -> int | None:
     if len(found) > 1:
-        what, way = (
-            ("overall rating", "or to none to count every row as a like")
-            if role == "overall"
-            else (role, "by name or by position from 1")
-        )
+        way = "or to none to count every row as a like" if role == "overall" else "by name or by position from 1"
         raise InputError(
-            f"The {what} in {source.location} could be {_listed(source, found, ' or ')}. "
+            f"The {role} column of {source.location} could be {_listed(source, found, ' or ')}. "
             f"Set input.columns.{role} to one of them, {way}."
         )
     return found[0] if found else None
@@ -175,19 +171,15 @@ def _id_columns(role: str, names: list[str], sample: Cells, user: int | None, wa
     """By name; but a bare noun over small numbers, such as `App`, is a criterion if another column has finer ids."""
     cells, found = sample.columns, vocabulary.candidates(role, names)
     nouns = [at for at in found if at in cells and not re.search(f"{role}|id$", "".join(vocabulary.words(names[at])))]
-    small = [
-        at for at in nouns if not len((one := parse_values(cells[at], ())).unreadable) and not (one.values > 10).any()
-    ]
+    small = [at for at in nouns if evidence.is_small(cells[at])]
     rest = vocabulary.candidates(role, ["" if at in small else name for at, name in enumerate(names)])
     if small and rest and rest[0] in cells and not any(evidence.decides(cells[rest[0]], cells[at]) for at in small):
         return rest
-    if (
-        not found and role == "item" and user in cells
-    ):  # a session or an order belongs to one user, and an item does not
-        found = [
-            at for at in vocabulary.other_ids(names) if at in cells and not evidence.decides(cells[at], cells[user])
-        ]
-        warnings += [f"{names[at]!r} is taken as the item. If it is not, set input.columns.item." for at in found]
+    if found or role != "item" or user not in cells:
+        return found
+    # A session or an order belongs to one user, and an item does not.
+    found = [at for at in vocabulary.other_ids(names) if at in cells and not evidence.decides(cells[at], cells[user])]
+    warnings += [f"{names[at]!r} is taken as the item. If it is not, set input.columns.item." for at in found]
     return found
 
 
@@ -198,9 +190,8 @@ def _time_columns(
     kinds = {at: time_kind(cells, settings.date_format) for at, cells in rows.columns.items() if names[at]}
 
     def usual(*allowed: str) -> list[int]:
-        return vocabulary.candidates(
-            "time", [n if kinds.get(at, "empty") in allowed else "" for at, n in enumerate(names)]
-        )
+        kept = [name if kinds.get(at, "empty") in allowed else "" for at, name in enumerate(names)]
+        return vocabulary.candidates("time", kept)
 
     if found := usual("dates", "numeric dates", "empty"):
         return found
@@ -213,10 +204,8 @@ def _time_columns(
                 ranks[at] = (kind == "empty", not is_named)
     found = [at for at, rank in ranks.items() if rank == min(ranks.values())]
     if found and (len(found) > 1 or not vocabulary.may_be_a_time(names[found[0]])):
-        warnings.append(
-            f"{names[found[0]]!r} is taken as the time of each rating. If it is not, set input.columns.time."
-        )
-    return found or usual("numbers", *["words"] * needs_time)
+        warnings.append(f"{names[found[0]]!r} is taken as the time. If it is not, set input.columns.time.")
+    return found or usual("numbers", "words" if needs_time else "numbers")
 
 
 def _missing(source: Source, role: str, start: str = "No") -> InputError:

@@ -29,7 +29,7 @@ class Text:
 
     compression: str | None = None
     encoding: str | None = None
-    newline: bytes = b"\n"
+    old_mac_lines: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _as_utf8(data: bytes) -> bytes:
     return ftfy.guess_bytes(data)[0].encode(errors="replace")
 
 
-def is_utf8(data: bytes | pa.Buffer) -> bool:
+def is_utf8(data: bytes) -> bool:
     try:
         records_of(data, np.array([0, len(data)])).cast(pa.large_string())
     except pa.ArrowInvalid:
@@ -79,7 +79,7 @@ def is_utf8(data: bytes | pa.Buffer) -> bool:
     return True
 
 
-def records_of(data: bytes | pa.Buffer, bounds: np.ndarray) -> pa.Array:
+def records_of(data: bytes, bounds: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 
@@ -100,7 +100,8 @@ def _opened(location: Location, text: Text, start: int = 0) -> Iterator[tuple[Ca
 
         def read(size: int) -> bytes:
             try:
-                return (letters.read(size).encode() if letters else stream.read(size)).replace(text.newline, b"\n")
+                data = letters.read(size).encode() if letters else stream.read(size)
+                return data.replace(b"\r", b"\n") if text.old_mac_lines else data
             except UnicodeError as error:
                 problem = f"is not {text.encoding} text ({error}). Set input.encoding to the one that it has."
             except Exception as error:  # each codec has errors of its own
@@ -120,7 +121,7 @@ def read_head(location: Location, text: Text, size: int) -> tuple[bytes, str | N
 
 def text_of(head: bytes, compression: str | None, encoding: str | None) -> Text:
     encoding = encoding or (None if (found := json.detect_encoding(head[:4])).startswith(UTF8) else found)
-    return Text(compression, encoding, b"\r" if b"\r" in head and b"\n" not in head else b"\n")
+    return Text(compression, encoding, b"\r" in head and b"\n" not in head)
 
 
 def read_blocks(

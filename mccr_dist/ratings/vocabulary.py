@@ -134,7 +134,7 @@ def is_a_measure(name: str) -> bool:
     units = (
         r"weight|pct|percent|ratio\b|progress|dur\b|duration|seconds|minutes|hours|dwell|count\b|time\b|plays|clicks"
     )
-    return bool(re.search(units, " ".join(words(name))))
+    return bool(re.search(units, " ".join(words(name)))) and not _RATING_WORDS & set(words(name))
 
 
 def criterion_name(name: str) -> str:

@@ -79,12 +79,15 @@ def _members(root: Location, version: int) -> dict[str, Member]:
         if "deletionVectors" in (table.protocol().reader_features or ()):
             for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
                 for uri, kept in zip(batch["filepath"].to_pylist(), batch["selection_vector"], strict=True):
-                    deleted[_located(root, uri).name] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
+                    file = _located(root, uri.removeprefix(table.table_uri.rstrip("/") + "/"))
+                    deleted[file.uri] = np.flatnonzero(~kept.values.to_numpy(zero_copy_only=False))
     keys = [name.removeprefix("partition.") for name in actions.column_names if name.startswith("partition.")]
     values = {names.get(key, key): actions[f"partition.{key}"].cast(pa.string()).to_pylist() for key in keys}
     files = [_located(root, path) for path in actions["path"].to_pylist()]
+    if strays := deleted.keys() - {file.uri for file in files}:
+        raise InputError(f"The Delta table {root} deletes rows of {min(strays)}, which it does not list. Export it.")
     return {
-        file.uri: Member({key: column[at] for key, column in values.items()}, deleted.get(file.name), names)
+        file.uri: Member({key: column[at] for key, column in values.items()}, deleted.get(file.uri), names)
         for at, file in enumerate(files)
     }
 

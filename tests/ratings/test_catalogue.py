@@ -37,6 +37,12 @@ def test_parquet_keeps_its_types_and_spells_ids_as_the_ratings_do(tmp_path):
     }
 
 
+def test_json_keeps_its_lists_and_its_late_fields(write):
+    early = '{"id": 1, "tags": ["a", 2], "text": "%s"}\n' % ("x" * 300_000)
+    table = read_catalogue(Location.of(write(early * 3 + '{"id": 2, "tags": "b", "size": {"cl": 33}}\n')))
+    assert (table["tags"].to_pylist(), table["size.cl"].to_pylist()) == ([["a", "2"], ["b"]], [None, "33"])
+
+
 def test_files_may_differ_in_their_columns(write, tmp_path):
     write("item_id,style\n1,IPA\n", "in/1.csv")
     write("brewery,item_id\nOld,2\n", "in/2.csv")

@@ -44,6 +44,10 @@ def test_ratings_are_not_taken_for_counts(values, high, read):
     assert read(log(rating=values)).scales["overall"].high == high
 
 
+def test_a_score_in_percent_is_a_rating(read):
+    assert read(log(score_pct=RANDOM.integers(0, 101, 400))).summary()["columns"]["overall"] == "score_pct"
+
+
 def test_a_set_scale_overrules_counts_and_small_counts_are_pointed_out(read):
     plays = np.minimum(RANDOM.zipf(1.9, 400), 60)
     assert read(log(rating=plays), scales={"overall": [1, 60]}).scales["overall"] == Scale(1, 60, 30.5)

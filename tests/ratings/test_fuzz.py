@@ -3,7 +3,6 @@
 import ast
 import gzip
 import random
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,6 @@ from hypothesis import strategies as st
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import read_ratings, text
-from mccr_dist.ratings.formats import delimited
 from mccr_dist.ratings.formats.delimited import Delimited
 from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.formats.records import parse_literal
@@ -86,9 +84,8 @@ def test_a_file_cut_short_is_never_read_as_if_whole(write, read):
 def test_the_fast_csv_path_agrees_with_the_plain_one(parts):
     data = b"".join(parts) + b"\n"
     source = Delimited(Location("/ratings.csv"), ("x", "y"), None, "utf-8", Dialect(",", True, 2))
-    with mock.patch.object(delimited, "_FEW_LINES", 1):
-        ends, regular = source.split(data, text.line_ends(data), True)
-    assert ends.tolist() == source.dialect.split(data, text.line_ends(data), True)[0].tolist()
+    ends, regular = source.split(data, text.line_ends(data), True)
+    assert ends.tolist() == source.dialect.ends(data, text.line_ends(data), True).tolist()
 
     records, lines = text.records_of(data, np.append(0, ends)), np.arange(1, len(ends) + 1)
     fast, plain = (source.parse(text.Block(records, lines, path), [0, 1], []) for path in (regular, False))

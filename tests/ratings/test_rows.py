@@ -182,6 +182,7 @@ def zipped():
         (HEADER + "\n,,\n", "no rows"),
         ('{\n "data": [{"user": 1, "item": 2}]}', "no array of records"),
         ('{"user": 1, "item"\n', "can be read as jsonl"),
+        ('// export\n[{"user": 1, "item": 2}]', "below a comment"),
         ("<!DOCTYPE html><html>", "web page"),
         (zipped(), "zip archive"),
         (b"PAR1 and no more", "not a complete Parquet file"),

@@ -36,6 +36,7 @@ def steps(low, high, step=1, times=12):
         (np.random.default_rng(0).uniform(1, 5, 500).tolist(), (1, 5, 3)),
         (np.random.default_rng(0).uniform(-10, 10, 500).tolist(), (-10, 10, 0)),
         ([1] * 9, (1, 1, 1)),
+        (["\uff11", "\uff14\uff0e\uff15"], (1, 5, 3)),
         ([1, 5], (1, 5, 3)),
         (["3/20", "13/20", "17/20"], (1, 20, 10.5)),
         (["40%", "90%"], (0, 100, 50)),

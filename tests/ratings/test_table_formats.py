@@ -66,9 +66,10 @@ def deletion_vector(rows):
 
 
 def test_deletion_vectors_and_mapped_columns(read, write, tmp_path):
+    (link := tmp_path / "link").symlink_to(root := tmp_path / "my täble")
     stored = pa.table({"col-1": range(8), "col-3": ROWS["rating"], "taste": ROWS["rating"]})
-    write(b"", "ab/data.parquet")
-    pq.write_table(stored, tmp_path / "ab/data.parquet", row_group_size=3)
+    write(b"", data := root / "a b/data.parquet")
+    pq.write_table(stored, data, row_group_size=3)
     fields = [
         {"name": name, "type": "long", "nullable": True}
         | {"metadata": {"delta.columnMapping.id": n, "delta.columnMapping.physicalName": f"col-{n}"}}
@@ -90,17 +91,18 @@ def test_deletion_vectors_and_mapped_columns(read, write, tmp_path):
             "configuration": {"delta.columnMapping.mode": "name", "delta.columnMapping.maxColumnId": "4"},
         },
         "add": {
-            "path": "ab/data.parquet",
+            "path": "a%20b/data.parquet",
             "partitionValues": {"col-2": "9"},
-            "size": (tmp_path / "ab/data.parquet").stat().st_size,
+            "size": data.stat().st_size,
             "modificationTime": 0,
             "dataChange": True,
             "stats": '{"numRecords": 8}',
             "deletionVector": deletion_vector([1, 4]),
         },
     }
-    write("\n".join(json.dumps({key: value}) for key, value in log.items()), f"_delta_log/{0:020}.json")
-    ratings = read(tmp_path)
+    write("\n".join(json.dumps({key: value}) for key, value in log.items()), root / f"_delta_log/{0:020}.json")
+    ratings = read(root)
+    assert read(link).table == ratings.table
     assert (users(ratings), ratings.plan.views) == ([0, 2, 3, 5, 6, 7], ["overall"])
     assert set(ratings.table["item_id"].to_pylist()) == {"9"}
 

@@ -1,10 +1,8 @@
 """CSV, TSV and RecBole's `.inter`."""
 
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,12 +13,11 @@ import pyarrow.csv as arrow_csv
 
 from mccr_dist.ratings import text
 from mccr_dist.ratings.formats.base import Cells, TextSource
-from mccr_dist.ratings.formats.dialect import Dialect
+from mccr_dist.ratings.formats.dialect import Dialect, unescaped
 from mccr_dist.ratings.text import Block, Span, decode, is_utf8
 
 _BOM = "\ufeff"
 _MOST_THREADS = 4
-_FEW_LINES = 100  # for which a call to Arrow costs more than it saves
 
 
 @dataclass(frozen=True)
@@ -33,17 +30,10 @@ class Delimited(TextSource):
     quotes_all_text: bool = False  # as R writes; a bare NA is then a missing value, even among ids
 
     def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
-        if not (self.dialect.quoted and b'"' in data):
+        if not (self.dialect.quoted and len(newlines) and b'"' in data):
             return newlines, True
-        mark = re.escape(self.dialect.delimiter).encode()
-        padded = b' "' in data and re.search(rb'(?:^|\n|%s) +"(?!"[^\r\n%s])' % (mark, mark), data)
-        if len(newlines) > _FEW_LINES and not padded and (b"\\" not in data or b'\\"' not in data):
-            with suppress(pa.ArrowInvalid):  # at a row of another width
-                rows = self._arrow(pa.py_buffer(data)[: newlines[-1]], {"none": pa.null()}).num_rows
-                if rows == len(newlines) and self.dialect.cells(decode(data[newlines[-2] : newlines[-1]])):
-                    return newlines, True
-        ends, regular = self.dialect.split(data, newlines, final)
-        return ends, regular and not padded
+        ends = self.dialect.regular_ends(unescaped(data), newlines, final)
+        return (self.dialect.ends(data, newlines, final), False) if ends is None else (ends, True)
 
     def read(
         self, span: Span, wanted: Sequence[int], repetitive: Sequence[int] = (), more: Sequence[Self] = ()
@@ -83,31 +73,6 @@ class Delimited(TextSource):
                 ]
         return []
 
-    def _arrow(self, data: Any, types: dict[str, pa.DataType], on_uneven: Any = None) -> pa.Table:
-        if len(self.dialect.delimiter) > 1:
-            data = pa.py_buffer(data.to_pybytes().replace(self.dialect.delimiter.encode(), self.dialect.mark.encode()))
-        names = [str(index) for index in range(len(self.names))]
-        return arrow_csv.read_csv(
-            data,
-            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            arrow_csv.ParseOptions(
-                delimiter=self.dialect.mark,
-                quote_char=self.dialect.quoted and '"',
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-                invalid_row_handler=on_uneven,
-            ),
-            arrow_csv.ConvertOptions(
-                include_columns=list(types),
-                include_missing_columns=True,
-                column_types=types,
-                check_utf8=False,
-                null_values=["NA"],
-                strings_can_be_null=self.quotes_all_text,
-                quoted_strings_can_be_null=False,
-            ),
-        )
-
     def _parse_regular(
         self, block: Block, wanted: Sequence[int], repetitive: Sequence[int]
     ) -> tuple[dict[int, pa.Array], np.ndarray]:
@@ -120,10 +85,30 @@ class Delimited(TextSource):
             uneven.append(row.number - 1)
             return "skip"
 
-        data = block.records.buffers()[2]
-        data = data if is_utf8(data) else pa.py_buffer(decode(data.to_pybytes()).encode())
-        coded = pa.dictionary(pa.int32(), pa.string())
-        table = self._arrow(data, {str(i): coded if i in repetitive else pa.string() for i in wanted}, set_aside)
+        data = unescaped(block.records.buffers()[2].to_pybytes())
+        data = data if is_utf8(data) else decode(data).encode()
+        if (mark := self.dialect.mark) != self.dialect.delimiter:
+            data = data.replace(self.dialect.delimiter.encode(), mark.encode())
+        names, coded = [str(index) for index in range(len(self.names))], pa.dictionary(pa.int32(), pa.string())
+        table = arrow_csv.read_csv(
+            pa.py_buffer(data),
+            arrow_csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            arrow_csv.ParseOptions(
+                delimiter=mark,
+                quote_char=self.dialect.quoted and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            arrow_csv.ConvertOptions(
+                include_columns=[str(i) for i in wanted],
+                column_types={str(i): coded if i in repetitive else pa.string() for i in wanted},
+                check_utf8=False,
+                null_values=["NA"],
+                strings_can_be_null=self.quotes_all_text,
+                quoted_strings_can_be_null=False,
+            ),
+        )
         if table.num_rows + len(uneven) != len(rows):  # Arrow also ends a row at a lone carriage return
             return {}, rows[:0]
         rows, columns = np.delete(rows, uneven), {i: self._trimmed(table[str(i)].combine_chunks()) for i in wanted}

@@ -33,39 +33,44 @@ class Dialect:
         cells = self._record([record.replace(self.delimiter, self.mark)], 0)[0]
         return cells and [cell.replace(self.mark, self.delimiter).strip() for cell in cells]
 
-    def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
-        """The ends of the whole records, and whether all are as RFC 4180 has them.
-
-        A line that starts no valid record stands alone, so a quote that is never closed spoils no other row.
-        """
+    def ends(self, data: bytes, newlines: np.ndarray, final: bool) -> np.ndarray:
+        """Where the whole records end. A line that starts none stands alone, so an open quote spoils no other row."""
         letters = data.decode("latin-1").replace(self.delimiter, self.mark)
         lines = letters.replace("\r\n", "\n").replace("\r", " ").split("\n")[:-1]
-        last_lines, at, regular = [], 0, True
+        last_lines, at = [], 0
         while at < len(lines):
-            height = 1
-            if self.quoted and '"' in lines[at]:
-                cells, height, standard = self._record(lines, at)
-                if cells is None:
-                    if at + height == len(lines) and not final and len(data) - newlines[at] < limits.RECORD_BYTES:
-                        break  # the closing quote may be in the next block
-                    height = 1
-                regular &= standard
-            at += height
+            cells, height = self._record(lines, at) if self.quoted and '"' in lines[at] else ([], 1)
+            may_close_later = at + height == len(lines) and not final and len(data) - newlines[at] < limits.RECORD_BYTES
+            if cells is None and may_close_later:
+                break
+            at += 1 if cells is None else height
             last_lines.append(at - 1)
-        return newlines[last_lines], regular
+        return newlines[last_lines]
 
-    def _record(self, lines: Sequence[str], at: int) -> tuple[list[str] | None, int, bool]:
-        """The cells of the record that starts at a line, the lines that were read, and whether it is standard."""
+    def regular_ends(self, data: bytes, newlines: np.ndarray, final: bool) -> np.ndarray | None:
+        """The fast version of `ends`, where all quotes are at the edges of cells as in RFC 4180. Otherwise None."""
+        view = np.frombuffer(data, np.uint8)[: newlines[-1]]
+        quotes = np.flatnonzero(view == ord('"'))
+        after = quotes[1::2] + 1
+        after += (view[after] == ord("\r")) & (view.take(after + 1, mode="clip") == ord("\n"))
+        # The byte "before" offset 0 is the last of the view, which is a newline.
+        at_edges = np.isin(view[np.append(quotes[::2] - 1, after)], list(b'"\n' + self.delimiter.encode())).all()
+        ends = newlines[np.searchsorted(quotes, newlines) % 2 == 0]
+        fits = np.diff(ends, prepend=0, append=len(view)).max() <= limits.RECORD_BYTES
+        return ends if at_edges and fits and not (final and len(quotes) % 2) else None
+
+    def _record(self, lines: Sequence[str], at: int) -> tuple[list[str] | None, int]:
+        """The cells of the record that starts at a line, and how many lines were read."""
         readings, reach = [], 1
-        for respell in (str, _unescaped, self._requoted):
+        for respell in (str, lambda line: unescaped(line.encode()).decode(), self._requoted):
             rest = map(respell, map(lines.__getitem__, range(at, len(lines))))
             reader = csv.reader(rest, delimiter=self.mark, skipinitialspace=self.mark != " ", strict=True)
             with suppress(csv.Error):
-                readings.append((cells := next(reader), reader.line_num, respell is str))
+                readings.append((cells := next(reader), reader.line_num))
                 if self.width in (0, len(cells)):
                     return readings[-1]
             reach = max(reach, reader.line_num)
-        return readings[0] if readings else (None, reach, False)
+        return readings[0] if readings else (None, reach)
 
     def _requoted(self, line: str) -> str:
         """With the text or spaces after a closing quote moved inside it."""
@@ -74,6 +79,6 @@ class Dialect:
         return re.sub(cell, lambda found: found[1] + found[2].replace('"', '""') + '"', line)
 
 
-def _unescaped(line: str) -> str:
-    r"""With Spark's `\"` as `""`."""
-    return re.sub(r'(?<!\\)((?:\\\\)*+)\\"', r'\1""', line)
+def unescaped(data: bytes) -> bytes:
+    r"""With Spark's `\"` as `""`. Two backslashes escape nothing."""
+    return b"\\\\".join(part.replace(b'\\"', b'""') for part in data.split(b"\\\\")) if b"\\" in data else data

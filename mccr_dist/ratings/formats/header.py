@@ -97,7 +97,7 @@ def _detect(head: bytes, marks: list[str]) -> str:
 
 
 def _rows(head: bytes, dialect: Dialect) -> list[_Row]:
-    ends = dialect.split(head, line_ends(head), True)[0].tolist()
+    ends = dialect.ends(head, line_ends(head), True).tolist()
     rows: list[_Row] = []
     line = 1
     for start, end in zip([0, *ends], ends, strict=False):

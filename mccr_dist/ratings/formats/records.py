@@ -33,6 +33,8 @@ class BrokenRecord(Exception):
 class Records(TextSource):
     """The columns are the fields of the first records, with nested ones named `outer.inner`."""
 
+    keeps_lists: bool = False
+
     @abstractmethod
     def fields(self, record: str) -> dict[str, Any]:
         """The fields of one record that is not blank."""
@@ -44,7 +46,7 @@ class Records(TextSource):
         for block in islice(self.blocks(Span(), SAMPLE_BYTES), limits.SEARCH_BYTES // SAMPLE_BYTES):
             for _, record in block.texts():
                 try:
-                    names.update(dict.fromkeys(self._fields(record)))
+                    names.update(dict.fromkeys(self.stripped_fields(record)))
                 except BrokenRecord:
                     continue
             if len(names) > limits.COLUMNS:
@@ -54,7 +56,7 @@ class Records(TextSource):
                 break
         return replace(self, names=tuple(names), has_rows=bool(names))
 
-    def _fields(self, record: str) -> dict[str, Any]:
+    def stripped_fields(self, record: str) -> dict[str, Any]:
         record = record.strip(" \t\r\n\ufeff\x1a")
         return self.fields(record) if record else {}
 
@@ -64,10 +66,10 @@ class Records(TextSource):
         late: dict[str, int] = {}
         for line, record in block.texts():
             try:
-                if not (fields := self._fields(record)):
+                if not (fields := self.stripped_fields(record)):
                     continue
                 row = [fields.get(key) for key in keys]
-                rows.append([cell if type(cell) is str and cell.isascii() else _as_text(cell) for cell in row])
+                rows.append([cell if type(cell) is str and cell.isascii() else cell_text(cell) for cell in row])
             except BrokenRecord as error:
                 broken.append((line, str(error)))
                 continue
@@ -84,7 +86,7 @@ def _may_be_a_rating(key: str, cell: Any) -> bool:
     return is_number and not vocabulary.why_not_a_criterion(key)
 
 
-def _as_text(cell: Any) -> str | None:
+def cell_text(cell: Any) -> str | None:
     if cell is None:
         return None
     try:
@@ -94,12 +96,12 @@ def _as_text(cell: Any) -> str | None:
     return _SURROGATE.sub("\ufffd", text)
 
 
-def _flatten(value: Any) -> dict[str, Any]:
+def _flatten(value: Any, keeps_lists: bool) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise BrokenRecord("not a set of named fields")
     if _SCALARS.issuperset(map(type, value.values())) and len(value) < 200 and _are_tidy(tuple(value)):
         return value
-    return dict(_leaves(value, "", 1))
+    return {name: cell for name, cell in _leaves(value, "", 1) if keeps_lists or type(cell) in _SCALARS}
 
 
 @lru_cache(maxsize=16)
@@ -108,11 +110,11 @@ def _are_tidy(keys: tuple[Any, ...]) -> bool:
 
 
 def _name(key: Any) -> str:
-    return (key if type(key) is str and key.isascii() else _as_text(key) or "").strip()
+    return (key if type(key) is str and key.isascii() else cell_text(key) or "").strip()
 
 
 def _leaves(node: Any, prefix: str, depth: int) -> list[tuple[str, Any]]:
-    """The named values below a dict. A list holds no column, but its depth counts."""
+    """The named values below a dict. A list is one value, and its depth counts."""
     if depth > limits.NESTING:
         raise BrokenRecord(_TOO_DEEP)
     found = []
@@ -121,7 +123,7 @@ def _leaves(node: Any, prefix: str, depth: int) -> list[tuple[str, Any]]:
             found.append((prefix + _name(key), child))
         elif isinstance(child, dict | list | tuple):
             found += _leaves(child, f"{prefix}{_name(key)[:200]}.", depth + 1)
-    return found if isinstance(node, dict) else []
+    return found if isinstance(node, dict) else [(prefix[:-1], list(node))]
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class JsonLines(Records):
 
     def fields(self, record: str) -> dict[str, Any]:
         try:
-            return _flatten(self._decoder.decode(record))
+            return _flatten(self._decoder.decode(record), self.keeps_lists)
         except RecursionError:
             raise BrokenRecord(_TOO_DEEP) from None
         except ValueError:
@@ -190,7 +192,7 @@ class PythonDicts(Records):
     def fields(self, record: str) -> dict[str, Any]:
         try:
             with warnings.catch_warnings(action="ignore"):  # of unknown escapes and odd numbers
-                return _flatten(parse_literal(record))
+                return _flatten(parse_literal(record), self.keeps_lists)
         except (RecursionError, MemoryError):
             raise BrokenRecord(_TOO_DEEP) from None
         except (SyntaxError, ValueError, TypeError, OverflowError) as error:
