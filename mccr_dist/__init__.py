@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from mccr_dist.errors import HeldBack, InputError, MccrError
 
 if TYPE_CHECKING:
-    from mccr_dist.api import compare, refresh, run, run_stage, tune
+    from mccr_dist.api import backtest, compare, refresh, run, run_stage, tune
     from mccr_dist.recommender import Recommender
 
-__all__ = ["HeldBack", "InputError", "MccrError", "Recommender", "compare", "refresh", "run", "run_stage", "tune"]
+__all__ = [
+    "HeldBack",
+    "InputError",
+    "MccrError",
+    "Recommender",
+    "backtest",
+    "compare",
+    "refresh",
+    "run",
+    "run_stage",
+    "tune",
+]
 
 # Imported when first used, so that a command loads only what it needs.
-_MODULES = dict.fromkeys(("run", "run_stage", "refresh", "compare", "tune"), "api") | {"Recommender": "recommender"}
+_MODULES = dict.fromkeys(__all__, "api") | {"Recommender": "recommender"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder, all_runs
 
 if TYPE_CHECKING:
+    from mccr_dist.experiments.backtest import Backtest
     from mccr_dist.experiments.compare import Comparison
     from mccr_dist.experiments.tune import Search
 
@@ -153,6 +154,51 @@ def tune(
     kept, file = [keep] if isinstance(keep, str) else keep, os.fspath(write) if write else None
     with _watching(progress, asked := _asked(job, settings)) as emit:
         return tune.tune(asked, trials, parallel, kept, file, emit)
+
+
+def backtest(
+    job: JobSource = None,
+    *,
+    nights: int = 4,
+    days: float = 7,
+    cuts: Sequence[int] = (),
+    variants: Sequence[str] = (),
+    others: Mapping[str, str] | None = None,
+    ease: bool = True,
+    report: str | os.PathLike[str] | None = None,
+    progress: bool | Emit = True,
+    **settings: Any,
+) -> "Backtest":
+    """Replay past nights, and score the job, trending, EASE and any others on what users liked next.
+
+    Args:
+        job, progress, **settings: As for `run`.
+        nights: How many nights to replay. They follow one another, and the last ends with the newest rating.
+        days: How many days after a night its lists are scored on.
+        cuts: The nights as Unix times, in place of `nights`.
+        variants: As for `compare`.
+        others: By name, the URIs of lists that another system made.
+        ease: Whether to fit EASE as a baseline.
+        report: An HTML file to write.
+
+    Returns:
+        The nights, and each system's means with their intervals.
+
+    Raises:
+        InputError: The ratings have no times, a night has nobody to score, or some lists cannot be read.
+        MccrError: A system failed on some night.
+    """
+    from mccr_dist.experiments import backtest
+    from mccr_dist.experiments.backtest_report import render_backtest
+
+    plan = backtest.Plan(nights, days, cuts, [variants] if isinstance(variants, str) else variants, others or {}, ease)
+    asked = _asked(job, settings)
+    page = Location.of(report, build_job(asked).storage) if report else None
+    with _watching(progress, asked) as emit:
+        found = backtest.backtest(asked, plan, emit)
+    if page:
+        page.write_bytes(render_backtest(found).encode())
+    return found
 
 
 def _asked(job: JobSource, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ SMALL = {
     "engine": "local",
     "device": "cpu",
     "top_n": 10,
-    "split": {"share": 0.2},
+    "split": {"kind": "random", "share": 0.2},
     "graph": {"shards": 2, "criteria_threshold": "middle"},
     "model": {"dim": 8},
     "train": {"max_steps": 4, "validate_every": 2, "patience": 100, "threads": 1},

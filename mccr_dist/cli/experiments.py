@@ -1,20 +1,22 @@
-"""`compare` and `tune`: measuring settings on the validation rows, without publishing."""
+"""`compare`, `tune` and `backtest`: measuring settings and systems, without publishing."""
 
 import json
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mccr_dist.cli import options
 from mccr_dist.cli.tables import print_table
-from mccr_dist.errors import MccrError
+from mccr_dist.errors import InputError, MccrError
 
 if TYPE_CHECKING:
     from mccr_dist.experiments.compare import Row
 
 _DIGITS = {"recall@20": 4, "ndcg@20": 4, "recall@50": 4, "ndcg@50": 4, "arp@20": 1, "coverage@20": 3}
 _VARIANT = "A preset, a comparator, an ablation or key=value; or several, joined by commas. May be repeated."
+_CUT = "A night to replay, as a date or Unix seconds, in place of --nights. May be repeated."
 
 Scratch = Annotated[
     str | None, typer.Option("--output", metavar="URI", help="Where to keep scratch files; needed on a cluster.")
@@ -90,4 +92,59 @@ def tune(
     print(f"Wrote {write}, after {trials} trials" + (f", of which {failed} failed." if failed else "."))
 
 
-COMMANDS = (compare, tune)
+def backtest(
+    job: options.JobFile = None,
+    input: options.Input = None,
+    nights: Annotated[int, typer.Option(metavar="N", help="How many nights, back from the newest rating.")] = 4,
+    days: Annotated[float, typer.Option(metavar="N", help="The days after a night that it is scored on.")] = 7,
+    cuts: Annotated[list[str] | None, typer.Option("--cut", metavar="DATE", help=_CUT)] = None,
+    variants: Annotated[list[str] | None, typer.Option("--variant", metavar="NAME_OR_SETTINGS", help=_VARIANT)] = None,
+    lists: Annotated[list[str] | None, typer.Option(metavar="NAME=URI", help="Another system's lists.")] = None,
+    ease: Annotated[bool, typer.Option(help="Fit EASE as a baseline.")] = True,
+    report: Annotated[str, typer.Option(metavar="FILE", help="The HTML report to write.")] = "backtest.html",
+    output: Scratch = None,
+    engine: options.Engine = None,
+    address: options.Address = None,
+    pairs: options.Set = None,
+    as_json: options.Json = False,
+) -> None:
+    """Replay past nights, and score the job, trending, EASE and any others on what users liked next."""
+    from mccr_dist import api
+
+    others = dict(pair.partition("=")[::2] for pair in lists or ())
+    if not all([*others, *others.values()]) or len(others) < len(lists or ()):
+        raise InputError("Give each --lists as NAME=URI, with a name of its own.")
+    settings = options.settings(
+        job, options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+    )
+    times = [_unix_time(cut) for cut in cuts or ()]
+    found = api.backtest(
+        settings, nights=nights, days=days, cuts=times, variants=variants or (), others=others, ease=ease, report=report
+    )
+    if as_json:
+        print(json.dumps(asdict(found), ensure_ascii=False))
+        return
+    print(f"On {found.cases:,} cases of {len(found.nights)} nights from {found.nights[0].date}, with 95% intervals:")
+    rows = (
+        [
+            system.name,
+            *("{:.4f} ({:.4f} to {:.4f})".format(mean, *system.interval[name]) for name, mean in system.mean.items()),
+            "{:+.4f} ({:+.4f} to {:+.4f})".format(*system.against_job),
+        ]
+        for system in found.systems
+    )
+    print_table(["", *found.systems[0].mean, "ndcg@20 less the job's"], rows)
+    print(f"Report: {report}")
+
+
+def _unix_time(text: str) -> int:
+    try:
+        when = (
+            datetime.fromtimestamp(int(text), UTC) if text.isdigit() and len(text) > 8 else datetime.fromisoformat(text)
+        )
+    except (ValueError, OverflowError, OSError):
+        raise InputError(f"--cut {text} is no time. Give a date such as 2025-03-01, or Unix seconds.") from None
+    return int(when.replace(tzinfo=when.tzinfo or UTC).timestamp())
+
+
+COMMANDS = (compare, tune, backtest)

@@ -20,7 +20,7 @@ def synth(
     criteria: int = 4,
     seed: int = 0,
 ) -> None:
-    """Generate seeded ratings, with long-tailed degrees and planted tastes."""
+    """Generate seeded ratings, with dates, long-tailed degrees, launches, and tastes that drift."""
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet

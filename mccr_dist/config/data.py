@@ -1,10 +1,10 @@
 """The sections that decide what the graph holds: `split` and `graph`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mccr_dist.config.base import Section
+from mccr_dist.config.base import Earlier, Section
 
 Threshold = float | Literal["middle", "median", "user_mean"]
 
@@ -12,11 +12,13 @@ Threshold = float | Literal["middle", "median", "user_mean"]
 class SplitSettings(Section):
     """Which ratings are held out for validation."""
 
-    kind: Literal["random", "balanced", "time", "last", "files"] = "random"
-    """`random` by a hash of the seed and the pair; `balanced` likewise, but with every item about equally likely;
-    `time` takes the newest ratings; `last` each user's newest; `files` those in `validation`."""
+    kind: Literal["auto", "random", "balanced", "time", "last", "files"] = "auto"
+    """`auto` is `time` where the ratings have usable times, and else `random`, which goes by a hash of the seed and
+    the pair. `balanced` makes every item about equally likely. `time` takes the newest ratings, `last` each user's
+    newest, and `files` those in `validation`."""
     share: float = Field(default=0.1, ge=0, lt=1)
-    """The share held out by `random`, `balanced` and `time`."""
+    """The share held out by `random`, `balanced` and `time`. Where `auto` goes by time, it holds out one
+    [window](time.md#the-clock) if that is less."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Decides the split alone, so that several seeds can train on one split. By default the job's `seed`."""
     last: int = Field(default=1, ge=1)
@@ -29,6 +31,8 @@ class SplitSettings(Section):
     """Users with fewer ratings are dropped, over and over until this and the next minimum both hold."""
     min_item_ratings: int = Field(default=1, ge=1)
     """Items with fewer ratings are dropped."""
+    before: Annotated[int | None, Earlier(None)] = None
+    """Leave out the ratings from this Unix time on, to run the job as it would have run then."""
     drop_share: float = Field(default=0, ge=0, lt=1)
     """The share of training rows to leave unused, to study sparser data. They still stay out of the lists."""
 

@@ -9,10 +9,12 @@ from mccr_dist.models.registry import model_of
 
 # Keys, and the values that another key must have for them to count.
 _NEEDS: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
-    ("split.share",): ("split.kind", ("random", "balanced", "time")),
+    ("split.share",): ("split.kind", ("auto", "random", "balanced", "time")),
     ("split.last",): ("split.kind", ("last",)),
     ("split.balance_floor",): ("split.kind", ("balanced",)),
     ("model.bias_prior",): ("model.item_bias", (True,)),
+    ("model.time", "model.exposure"): ("split.kind", ("auto", "time")),
+    ("model.exposure",): ("model.time", (True,)),
     ("model.gamma",): ("model.adjustment", ("backdoor",)),
     ("model.popularity_power",): ("model.normalisation", ("symmetric",)),
     ("model.adjustment", "model.gamma", "model.attention", "loss.criteria_weight"): ("model.criteria", (True,)),
@@ -20,7 +22,7 @@ _NEEDS: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
     ("loss.cpr_pair_share", "loss.cpr_beta"): ("loss.kind", ("cpr",)),
     ("loss.pda_power",): ("loss.popularity", ("pda",)),
     ("train.target_share",): ("train.batch_size", (None,)),
-    ("train.warm_share", "item_item.max_drift"): ("train.warm_start", (True,)),
+    ("train.warm_share", "train.max_warm_runs", "item_item.max_drift"): ("train.warm_start", (True,)),
     ("item_item",): ("item_item.enabled", (True,)),
     ("lists.fuse_weight",): ("lists.rank_by", ("overall",)),
 }

@@ -87,10 +87,10 @@ class Job(Section):
         """The setting, if any, by which this job's validation rows could be among an earlier job's training rows."""
         if before.split_seed != self.split_seed:
             return "seed"
-        deciding = ("kind", "share", "last", "balance_floor")
-        return next(
-            (f"split.{key}" for key in deciding if getattr(before.split, key) != getattr(self.split, key)), None
-        )
+        # What `auto` comes to is known only once the ratings are read.
+        deciding = ["kind"] * ("auto" not in (before.split.kind, self.split.kind)) + ["share", "last", "balance_floor"]
+        changed = [key for key in deciding if getattr(before.split, key) != getattr(self.split, key)]
+        return f"split.{changed[0]}" if changed else None
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)

@@ -5,12 +5,14 @@ from typing import Any
 PRESETS: dict[str, dict[str, Any]] = {
     "tuned": {},
     "paper": {
+        "split": {"kind": "random"},
         "graph": {"shards": 1},
         "model": {
             "dim": 64,
             "layers": 4,
             "init": "xavier",
             "item_bias": False,
+            "time": False,
             "negative_slope": 0.01,
             "user_vectors": True,
             "local_vectors": True,
@@ -46,6 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "refit_share": 0,
         },
         "item_item": {"enabled": False},
+        "lists": {"criterion_score": "backdoor"},
     },
     "debiased": {
         "split": {"kind": "balanced"},

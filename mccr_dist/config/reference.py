@@ -27,9 +27,20 @@ _RESEARCH_NOTE = """\
 These change the model, its loss and its sampling, and are for [experiments](experiments.md). A nightly job needs
 none of them. The `model` keys are MCCR's; [architecture](architecture.md#models) lists those of the other models."""
 COMMON = """input.uri output top_n workers engine address device run_id preset input.criteria graph.thresholds
-    split.kind lists.rank_by lists.allow_items lists.deny_items lists.users train.warm_start retention.keep_runs
+    split.kind lists.popularity lists.satisfaction lists.rank_by lists.allow_items lists.deny_items lists.users
+    train.warm_start retention.keep_runs
     storage.endpoint_url monitoring.pushgateway""".split()  # noqa: SIM905
-RESEARCH = ("model", "loss", "split.drop_share", "train.hold_out", "train.fanout_per_view", "train.batch_size")
+RESEARCH = (
+    "model",
+    "loss",
+    "split.drop_share",
+    "split.before",
+    "train.hold_out",
+    "train.fanout_per_view",
+    "train.batch_size",
+    "lists.criterion_score",
+    "lists.fuse_weight",
+)
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 _KINDS = {"boolean": "`true`, `false`", "string": "text", "array": "list", "object": "map", "null": "`null`"}
 

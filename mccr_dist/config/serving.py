@@ -1,21 +1,31 @@
 """The sections that decide how lists are made and measured: `lists` and `evaluation`."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat, model_validator
 
-from mccr_dist.config.base import Section
+from mccr_dist.columns import OVERALL
+from mccr_dist.config.base import Earlier, Section
 
 UnknownUsers = Literal["fallback", "skip", "error"]
-DIALS = ("rank_by", "fuse_weight")
+DIALS = ("popularity", "satisfaction", "rank_by", "criteria_weights", "criterion_score", "fuse_weight")
 """The keys of `lists` that decide the order of the items, and so bear on the evaluation too."""
 
 
 class ListSettings(Section):
     """Who gets a list, from which items, in what order."""
 
+    popularity: Annotated[float, Earlier(1)] = Field(default=1, ge=0, le=10)
+    """The weight of [exposure](time.md#exposure). 1 predicts what users will do, and 0 ranks by taste alone."""
+    satisfaction: Annotated[float, Earlier(0)] = Field(default=0, ge=0, le=100)
+    """The weight of the [predicted rating](criteria.md), for lists of what users will enjoy. Try 0.5. A list by
+    criteria takes 0 to mean its usual weight."""
     rank_by: str = "overall"
-    """`overall`, or a criterion's name for lists such as "best for aroma"."""
+    """Whose predicted rating counts: `overall`, or a criterion's name for lists such as "best for aroma"."""
+    criteria_weights: Annotated[dict[str, NonNegativeFloat], Earlier({})] = Field(default_factory=dict)
+    """Several columns' predicted ratings in place of `rank_by`, as in `{aroma: 2, taste: 1}`."""
+    criterion_score: Annotated[Literal["predicted", "backdoor"], Earlier("backdoor")] = "predicted"
+    """What `rank_by` goes by: the predicted rating, or the criterion's back-door score alone, as in the paper."""
     fuse_weight: float = Field(default=0, ge=0)
     """w in the fused ranking: the overall score + w x the mean criterion score."""
     allow_items: str | None = None
@@ -25,7 +35,20 @@ class ListSettings(Section):
     users: str | None = None
     """A file of the users to score; by default everyone with a rating."""
     unknown_users: UnknownUsers = "fallback"
-    """What a user in that file who has no rating gets: the popularity list, no list, or exit code 2."""
+    """What a user in that file who has no rating gets: the fallback list, no list, or exit code 2."""
+
+    @model_validator(mode="after")
+    def _one_purpose(self) -> Self:
+        if self.criteria_weights and self.rank_by != OVERALL:
+            raise ValueError("give either rank_by or criteria_weights")
+        if self.criteria_weights and not any(self.criteria_weights.values()):
+            raise ValueError("criteria_weights needs a weight above 0")
+        return self
+
+    def mix(self, views: list[str]) -> list[float]:
+        """Each view's share in what the list is for."""
+        weights = self.criteria_weights or {self.rank_by: 1}
+        return [weights.get(view, 0) / sum(weights.values()) for view in views]
 
 
 class EvaluationSettings(Section):

@@ -1,10 +1,10 @@
 """The sections that decide how training runs: `train` and `checkpoints`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from mccr_dist.config.base import Section
+from mccr_dist.config.base import Earlier, Section
 
 
 class TrainSettings(Section):
@@ -48,6 +48,9 @@ class TrainSettings(Section):
     """Start from the published model, where there is one that fits."""
     warm_share: float = Field(default=0.15, gt=0, le=1)
     """A warm start trains for this share of the steps that the last cold start took."""
+    max_warm_runs: Annotated[int | None, Earlier(None)] = Field(default=14, ge=1)
+    """A warm start is made cold after this many in a row, or once the ratings have grown by a quarter since the last
+    cold one; null for never."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads per worker. By default the workers share the machine's, or take 1 each on a given cluster."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

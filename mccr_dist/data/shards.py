@@ -12,6 +12,7 @@ import scipy.sparse
 
 from mccr_dist import columns
 from mccr_dist.data.splits import TRAINING, UNUSED, VALIDATION
+from mccr_dist.data.timeline import Timeline
 from mccr_dist.data.views import in_view
 from mccr_dist.errors import DamagedFile
 from mccr_dist.store import Location
@@ -23,7 +24,9 @@ class Shard:
     """Every rating of some users, sorted by user and item. Users count from 0 within the shard, items globally.
 
     `lift` is how far an overall rating is above its user's mean, as a share of the scale, and `distribution`
-    [users, criteria] is each user's criterion distribution. Both come from training rows only.
+    [users, criteria] is each user's criterion distribution. Both come from training rows only. `time` is in
+    Unix seconds, and `values` [ratings, views] are the ratings themselves, NaN where missing. A graph of an earlier
+    release has neither, and ratings without times have no `time`. `weight` is there where the job weights events.
     """
 
     user: np.ndarray
@@ -32,12 +35,16 @@ class Shard:
     role: np.ndarray
     lift: np.ndarray
     distribution: np.ndarray
+    time: np.ndarray | None = None
+    values: np.ndarray | None = None
+    weight: np.ndarray | None = None
 
     @classmethod
     def unrated(cls, users: int, criteria: int) -> "Shard":
         """Users who have rated nothing."""
         user, item, masks, role, lift = (np.empty(0, kind) for kind in ("i4", "i4", "u8", "u1", "f4"))
-        return cls(user, item, masks, role, lift, np.zeros((users, criteria), np.float32))
+        distribution, values = np.zeros((users, criteria), np.float32), np.empty((0, 1 + criteria), np.float32)
+        return cls(user, item, masks, role, lift, distribution, np.empty(0, np.int64), values)
 
     @property
     def users(self) -> int:
@@ -54,21 +61,32 @@ class Shard:
             (np.ones(offsets[-1], np.float32), self.item[edges], offsets), shape=(self.users, items)
         )
 
-    def liked(self, with_validation: bool, items: int) -> scipy.sparse.csr_matrix:
-        return self.matrix(self.visible(with_validation) & in_view(self.masks, 0), items)
+    def liked(self, with_validation: bool, items: int, weights: np.ndarray | None = None) -> scipy.sparse.csr_matrix:
+        """The overall likes, each as its own weight times its one of `weights`."""
+        edges = self.visible(with_validation) & in_view(self.masks, 0)
+        liked = self.matrix(edges, items)
+        liked.data *= self.weights(edges) * (1 if weights is None else weights)
+        return liked
+
+    def weights(self, edges: np.ndarray) -> np.ndarray:
+        """Those of the marked edges."""
+        return np.ones(np.count_nonzero(edges), np.float32) if self.weight is None else self.weight[edges]
 
     def rated(self, with_validation: bool, items: int) -> scipy.sparse.csr_matrix:
         """What a list must leave out."""
         return self.matrix((self.role != VALIDATION) | with_validation, items)
 
-    def truth(self, items: int) -> scipy.sparse.csr_matrix:
-        """The liked validation items."""
-        return self.matrix((self.role == VALIDATION) & in_view(self.masks, 0), items)
+    def truth(self, items: int, view: int = 0) -> scipy.sparse.csr_matrix:
+        """The validation items that are liked in a view."""
+        return self.matrix((self.role == VALIDATION) & in_view(self.masks, view), items)
 
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """The manifest. Items are indexed by falling training count, and users by shard and then by hash."""
+    """The manifest. Items are indexed by falling count, and users by shard and then by hash.
+
+    A `timed` graph is split by time, and has a timeline. A `valued` one keeps the ratings' values.
+    """
 
     views: list[str]
     items: int
@@ -79,6 +97,8 @@ class GraphInfo:
     mean_distribution: list[float]
     summary: dict[str, Any]
     seconds: float
+    timed: bool = False
+    valued: bool = False
 
     @property
     def users(self) -> int:
@@ -122,6 +142,10 @@ class GraphStore:
     def _degrees(self) -> dict[str, np.ndarray]:
         return read_arrays(self.folder / "degrees.safetensors")
 
+    @cached_property
+    def timeline(self) -> Timeline:
+        return from_stored(Timeline, read_arrays(self.folder / "timeline.safetensors"))
+
     def item_degrees(self, with_validation: bool) -> np.ndarray:
         """[items, views + 1], over all shards; see `views.degrees`."""
         return self._degrees["all" if with_validation else "training"]
@@ -151,8 +175,12 @@ class GraphStore:
         return pc.index_in(self.all_user_ids(), other.all_user_ids()).fill_null(-1).to_numpy()
 
     def write_shard(self, index: int, shard: Shard, user_ids: pa.Array) -> None:
-        write_arrays(self.folder / f"edges-{index:05}.safetensors", asdict(shard))
+        arrays = {name: array for name, array in vars(shard).items() if array is not None}
+        write_arrays(self.folder / f"edges-{index:05}.safetensors", arrays)
         write_table(self.folder / f"users-{index:05}.parquet", pa.table({columns.USER: user_ids}))
+
+    def write_timeline(self, timeline: Timeline) -> None:
+        write_arrays(self.folder / "timeline.safetensors", asdict(timeline))
 
     def write_items(self, items: pa.Table, training_degrees: np.ndarray, all_degrees: np.ndarray) -> None:
         write_table(self.folder / "items.parquet", items)

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from mccr_dist import columns
 from mccr_dist.config.data import SplitSettings
 from mccr_dist.data.ids import hash_ids, pair_draws
-from mccr_dist.errors import InputError
+from mccr_dist.data.timeline import UNKNOWN_TIME
 
 TRAINING, VALIDATION, UNUSED = 0, 1, 2
 USER_HASH = "_user_hash"
@@ -18,13 +18,15 @@ GIVEN = "_given_for_validation"
 
 @dataclass(frozen=True)
 class Splitter:
-    """A split, with what it needs to know of all the ratings: their items and counts, and the time to cut at."""
+    """A split, with what it needs to know of all the ratings: their items and counts, the latest time that
+    can be right, and the time to cut at."""
 
     settings: SplitSettings
     seed: int
     items: pa.Array
     counts: np.ndarray
-    cut_time: float = 0
+    latest: int
+    cut_time: int = 0
 
     def roles(self, ratings: pa.Table) -> np.ndarray:
         """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table."""
@@ -38,37 +40,53 @@ class Splitter:
 
     def _held_out(self, ratings: pa.Table, draws: np.ndarray) -> np.ndarray:
         match self.settings.kind:
-            case "random":
+            case "random" | "auto":
                 return draws < self.settings.share
             case "balanced":
                 chances = balanced_chances(self.counts, self.settings.share, self.settings.balance_floor)
                 return draws < chances[pc.index_in(ratings[columns.ITEM], self.items).to_numpy()]
             case "time":
-                return times(ratings) > self.cut_time
+                return times(ratings, self.latest) > self.cut_time
             case "last":
-                return _newest(ratings[USER_HASH].to_numpy(), times(ratings), draws, self.settings.last)
+                return _newest(ratings[USER_HASH].to_numpy(), times(ratings, self.latest), draws, self.settings.last)
             case "files":
                 return ratings[GIVEN].to_numpy()
 
 
-def times(ratings: pa.Table) -> np.ndarray:
-    """Each row's time. One without counts as the oldest."""
-    return pc.fill_null(ratings[columns.TIME].cast(pa.float64(), safe=False), -np.inf).to_numpy()
+def times(ratings: pa.Table, latest: int) -> np.ndarray:
+    """Each row's time. One with none, or with one after `latest`, has `UNKNOWN_TIME`."""
+    found = pc.fill_null(ratings[columns.TIME].cast(pa.int64()), UNKNOWN_TIME).to_numpy()
+    return np.where(found > latest, UNKNOWN_TIME, found)
 
 
-def time_sketch(ratings: pa.Table, points: int = 2000) -> tuple[np.ndarray, int]:
-    """Evenly spaced quantiles of a shard's times, and how many rows they stand for."""
-    ordered = np.sort(times(ratings))
-    return ordered[np.linspace(0, len(ordered) - 1, min(points, len(ordered))).astype(int)], len(ordered)
+@dataclass(frozen=True)
+class TimeSketch:
+    """Evenly spaced quantiles of a shard's times, the `rows` that they stand for, and how many of those have no time
+    or one in the future."""
+
+    points: np.ndarray
+    rows: int
+    missing: int
+    future: int
+    first: int
+
+    @classmethod
+    def of(cls, ratings: pa.Table, latest: int, points: int = 4000) -> "TimeSketch":
+        ordered, missing = np.sort(times(ratings, latest)), ratings[columns.TIME].null_count
+        unknown = int(np.searchsorted(ordered, UNKNOWN_TIME, "right"))
+        chosen = np.linspace(0, len(ordered) - 1, min(points, len(ordered))).astype(int)
+        return cls(
+            ordered[chosen], len(ordered), missing, unknown - missing, int(ordered[unknown:].min(initial=latest))
+        )
 
 
-def cut_time(sketches: list[tuple[np.ndarray, int]], share: float) -> float:
-    """The time after which about `share` of all ratings lie."""
-    values = np.concatenate([points for points, _ in sketches])
-    weights = np.concatenate([np.full(len(points), rows / max(len(points), 1)) for points, rows in sketches])
-    if not np.isfinite(values).any():
-        raise InputError("The split by time needs times, and no rating has one. Use split.kind: random.")
-    return float(np.quantile(values, 1 - share, weights=weights, method="inverted_cdf"))
+def time_quantiles(sketches: list[TimeSketch], shares: np.ndarray) -> np.ndarray:
+    """The times up to which about these shares of all ratings lie."""
+    values = np.concatenate([sketch.points for sketch in sketches])
+    weights = np.concatenate([np.full(len(one.points), one.rows / max(len(one.points), 1)) for one in sketches])
+    order = np.argsort(values, kind="stable")
+    reached = np.cumsum(weights[order]) / weights.sum()
+    return values[order][np.minimum(np.searchsorted(reached, shares - 1e-9), len(values) - 1)]
 
 
 def balanced_chances(counts: np.ndarray, share: float, floor: int) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from mccr_dist.evaluation import accuracy, bias
+from mccr_dist.evaluation import accuracy, bias, satisfaction
 
 CUTOFFS = (20, 50)
 
@@ -18,6 +18,7 @@ class ListTally:
     accuracy: np.ndarray
     listed: np.ndarray
     amplification: np.ndarray
+    enjoyment: np.ndarray
 
     @classmethod
     def of(
@@ -26,11 +27,13 @@ class ListTally:
         liked: scipy.sparse.csr_matrix,
         classes: np.ndarray,
         truth: scipy.sparse.csr_matrix | None = None,
+        verdicts: satisfaction.Verdicts | None = None,
     ) -> "ListTally":
         return cls(
             np.array([] if truth is None else [accuracy.accuracy_sums(lists, truth, cutoff) for cutoff in CUTOFFS]),
             np.array([bias.listed_counts(lists[:, :cutoff], liked.shape[1]) for cutoff in CUTOFFS]),
             bias.amplification_sums(lists[:, : CUTOFFS[0]], liked, classes),
+            np.zeros(5) if verdicts is None else verdicts.sums(lists),
         )
 
     def __add__(self, other: "ListTally") -> "ListTally":
@@ -55,7 +58,7 @@ class ListTally:
             if len(self.accuracy):
                 found = dict(zip(accuracy.NAMES, self.accuracy[index, 1:] / self.users, strict=True)) | found
             figures |= {f"{name}@{cutoff}": float(value) for name, value in found.items()}
-        return figures
+        return figures | satisfaction.figures(self.enjoyment)
 
     def bias_metrics(self, counts: np.ndarray, criteria: list[str]) -> dict[str, Any]:
         """The popularity groups and the criterion amplification of the first 20 places."""

@@ -7,13 +7,12 @@ from typing import Any
 
 from mccr_dist.config import Job
 from mccr_dist.config.loading import flatten, short_settings
+from mccr_dist.config.serving import DIALS
 from mccr_dist.errors import InputError
 from mccr_dist.experiments.trials import Outcome, open_workbench, require_readable, trial_job
 from mccr_dist.experiments.variants import variant_settings
 from mccr_dist.monitoring.events import Emit, StageStarted
 
-BASELINES = ("popularity", "ease")
-_OVERALL = {"lists.rank_by": "overall", "lists.fuse_weight": 0}
 _DECIDE_THE_TRUTH = ("input.uri", "seed", "split.", "graph.thresholds.overall", "evaluation.")
 
 
@@ -56,12 +55,12 @@ def compare(asked: Mapping[str, Any], variants: Sequence[str], seeds: int, ease:
     base = trial_job(asked)
     base = trial_job(asked, {"split.seed": base.split_seed})
     require_readable(base)
-    jobs = {name: _variant_job(asked, base, name) for name in variants or [base.preset]}
+    jobs = {name: variant_job(asked, base, name) for name in variants or [base.preset]}
     numbers = [(base.seed + offset) % 2**32 for offset in range(seeds)]
 
     with open_workbench(base, emit) as bench:
         truth, graph = bench.truth(base), bench.graph(base)
-        if base.split.kind == "time":  # the time to cut at is estimated shard by shard
+        if graph.info.summary["split"] == "time":  # the time to cut at is estimated shard by shard
             jobs = {name: _with(job, {"graph.shards": base.graph.shards}) for name, job in jobs.items()}
         for name, job in jobs.items():
             if bench.graph(job) != graph and bench.truth(job) != truth:
@@ -76,8 +75,8 @@ def compare(asked: Mapping[str, Any], variants: Sequence[str], seeds: int, ease:
 
         emit(StageStarted("train"))
         # A baseline does not depend on the seed, so it is run once.
-        limit = {"model.max_items": base.item_item.max_items}
-        baselines = {name: _with(base, {"model.encoder": name}, _OVERALL, limit) for name in BASELINES[: 1 + ease]}
+        names = ["popularity", *["trending"] * graph.info.timed, *["ease"] * ease]
+        baselines = {name: baseline_job(base, name) for name in names}
         trials = [(name, base.seed) for name in baselines if name not in jobs]
         trials += [(name, seed) for name in jobs for seed in numbers]
         systems = baselines | jobs
@@ -89,23 +88,31 @@ def compare(asked: Mapping[str, Any], variants: Sequence[str], seeds: int, ease:
     settings = {name: short_settings(jobs[name]) if name in jobs else outcomes[name][0].chosen for name in systems}
     rows = [Row.of(name, settings[name] or {}, outcomes[name]) for name in systems]
     users = max(outcome.users for found in outcomes.values() for outcome in found)
-    return Comparison(base.split.model_dump(mode="json"), users, numbers, rows)
+    return Comparison(base.split.model_dump(mode="json") | {"kind": graph.info.summary["split"]}, users, numbers, rows)
 
 
-def _variant_job(asked: Mapping[str, Any], base: Job, variant: str) -> Job:
-    """The variant's settings over the job's own keys, over its preset; but always on the job's split."""
+def variant_job(asked: Mapping[str, Any], base: Job, variant: str, same_split: bool = True) -> Job:
+    """The variant's settings over the job's own keys, over its preset; with `same_split`, on the job's split."""
     changes = variant_settings(variant)
     for key in flatten(changes):
-        if key.startswith(_DECIDE_THE_TRUTH) and key != "split.drop_share":
+        free = key == "split.drop_share" or (not same_split and key.startswith(("split.", "seed")))
+        if key.startswith(_DECIDE_THE_TRUTH) and not free:
             raise InputError(f"Variant {variant} sets {key}, which all rows must share. Give it with --set.")
     # A run's job.yaml spells out every key, which would leave another preset nothing to decide.
     own = short_settings(base) if asked.keys() >= Job.model_fields.keys() else asked
     try:
-        job = trial_job(own, {"split": base.split.model_dump(mode="json")}, changes)
+        job = trial_job(own, {"split": base.split.model_dump(mode="json")} if same_split else {}, changes)
         require_readable(job)
     except InputError as error:
         raise InputError(f"Variant {variant}: {error}") from None
     return job
+
+
+def baseline_job(base: Job, model: str) -> Job:
+    """The job's ratings and filters, with another model as it comes and no dial turned."""
+    settings = base.model_dump(mode="json")
+    lists = {key: value for key, value in settings["lists"].items() if key not in DIALS}
+    return trial_job(settings | {"lists": lists, "model": {"encoder": model, "max_items": base.item_item.max_items}})
 
 
 def _with(job: Job, *changes: Mapping[str, Any]) -> Job:

@@ -5,8 +5,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.config import Job, build_job
@@ -15,15 +19,17 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.base import Engine
 from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import InputError, MccrError, Stopped
+from mccr_dist.evaluation.tally import CUTOFFS
 from mccr_dist.monitoring.events import Emit, Notice, StageStarted, ignore
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
 from mccr_dist.pipeline.driver import stopping_on_sigterm
-from mccr_dist.pipeline.filters import require_rankable
+from mccr_dist.pipeline.filters import Filters, require_rankable
 from mccr_dist.pipeline.reading import Reading, plan_reading
 from mccr_dist.pipeline.stage import EVALUATE, PREPARE, RUN_FILES, TRAIN
 from mccr_dist.store import Location
 from mccr_dist.store.formats import write_manifest
+from mccr_dist.store.id_types import as_text
 from mccr_dist.store.runs import RunFolder, now
 
 # A trial is one process that starts cold, wherever and however the job itself would run.
@@ -35,12 +41,14 @@ class Outcome:
     """A trial's validation `figures`, such as `ndcg@20`, or else why there are none.
 
     `users` is how many they were measured on, and `chosen` holds what the model chose for itself on validation.
+    A trial that was asked for some users' `lists` has those in place of figures.
     """
 
     figures: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     users: int = 0
     chosen: dict[str, Any] | None = None
+    lists: pa.Table | None = None
 
     def notice(self, trial: str) -> Notice:
         if self.error is not None:
@@ -112,12 +120,15 @@ class Workbench:
             )
         return truth
 
-    def measure(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
-        """Each job's outcome, in order. A trial that fails, or whose process dies, leaves the others alone."""
+    def measure(self, jobs: Sequence[Job], users: pa.Array | None = None) -> Iterator[Outcome]:
+        """Each job's outcome, in order. A trial that fails, or whose process dies, leaves the others alone.
+
+        With `users`, each job is trained to its end, and gives their lists.
+        """
         trials = [(job, self.graph(job)) for job in jobs]
         done = 0
         try:
-            for outcome in self.engine.map(_run_trial, trials, self._scratch, self.engine.task_device()):
+            for outcome in self.engine.map(_run_trial, trials, self._scratch, self.engine.task_device(), users):
                 done += 1
                 yield outcome
         except Exception as error:
@@ -127,7 +138,7 @@ class Workbench:
                 yield _failure(error)
                 return
             for job in jobs[done:]:  # any of them may have been the cause
-                yield from self.measure([job])
+                yield from self.measure([job], users)
 
 
 @contextmanager
@@ -161,14 +172,17 @@ def _truth_of_shard(index: int, graph: GraphStore) -> Truth:
     return Truth(len(set(users.tolist())), int((draws * 2**32).astype("int64").sum()))
 
 
-def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str) -> Outcome:
+def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str, users: pa.Array | None) -> Outcome:
     """Train as far as the selected model, which is all that validation figures need, and evaluate it."""
     started, (job, graph) = time.perf_counter(), trial
-    here = {"engine": "local", "address": None, "device": device, "train.refit_share": 0}
+    here = {"engine": "local", "address": None, "device": device} | ({} if users else {"train.refit_share": 0})
     job = build_job(job.model_dump(mode="json"), here)
     run = _TrialFolder(scratch, f"trial-{secrets.token_hex(4)}", graph.folder)
     try:
         with open_engine(job, ignore) as engine:
+            if users:
+                TRAIN.run(context := Context(job, run, graph, engine, ignore))
+                return Outcome({"seconds": time.perf_counter() - started}, lists=_lists(context, users))
             context = Context(job, run, graph, engine, ignore, kept=("selected",))
             TRAIN.run(context)
             EVALUATE.run(context)
@@ -184,6 +198,26 @@ def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str) ->
     if found := validation["bias"]["model"]["criterion_amplification"]:
         figures["amplification@20"] = found["amplification"]
     return Outcome(figures, None, validation["users"], training["chosen"])
+
+
+def _lists(context: Context, users: pa.Array) -> pa.Table:
+    """The ids, as text, and the ranks of the first places of these users' lists."""
+    from mccr_dist.pipeline.model_store import ModelStore
+    from mccr_dist.pipeline.scoring import load_ranker
+    from mccr_dist.ranking.list_tables import personal_table
+    from mccr_dist.ranking.scorer import UserBatch
+
+    models, graph, tables = ModelStore(context.run), context.graph, []
+    ranker = load_ranker(models, models.info(), context.dataset("final"), context.job.lists)
+    ranker = replace(ranker, candidates=Filters.read(context.job).candidates(graph))
+    for index in context.shards:
+        ids = graph.user_ids(index)
+        batch = UserBatch.of(graph, index, with_validation=True)[np.flatnonzero(pc.is_in(ids, users))]
+        tables.append(personal_table(ranker, batch, ids, CUTOFFS[0])[0])
+    table = pa.concat_tables(tables)
+    return pa.table(
+        {name: as_text(table[name]) for name in (columns.USER, columns.ITEM)} | {columns.RANK: table[columns.RANK]}
+    )
 
 
 def _failure(error: Exception) -> Outcome:

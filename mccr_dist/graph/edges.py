@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.views import degrees, in_view
 from mccr_dist.graph.hops import Bags, Hop
@@ -13,31 +14,68 @@ from mccr_dist.jit import cached_jit
 
 
 class ShardEdges:
-    """The visible edges of one shard, in the encoder's views. Item degrees are those over all shards."""
+    """The visible edges of one shard, in the encoder's views. Item degrees are those over all shards.
+
+    Under a `timed` wiring, edges, degrees and weights are all as they were at `moment`, by default the last.
+    """
 
     def __init__(
-        self, graph: GraphStore, index: int, wiring: Wiring, with_validation: bool, shard: Shard | None = None
+        self,
+        graph: GraphStore,
+        index: int,
+        wiring: Wiring,
+        with_validation: bool,
+        shard: Shard | None = None,
+        history: History | None = None,
+        moment: int | None = None,
     ) -> None:
-        self.shard, self.index = shard or graph.shard(index), index
-        self.wiring = wiring
-        self.first_user = graph.first_user(index)
-        self.shards = graph.info.shards
-        visible = self.shard.visible(with_validation)
-        self.ends: dict[Side, np.ndarray] = {"user": self.shard.user[visible], "item": self.shard.item[visible]}
+        self.graph, self.index, self.wiring, self.with_validation = graph, index, wiring, with_validation
+        self.shard = shard or graph.shard(index)
+        self.first_user, self.shards = graph.first_user(index), graph.info.shards
+        self.visible = self.shard.visible(with_validation)
+        self.history, self.moment = None, 0
+        if wiring.timed:
+            self.history = history or History(self.shard, graph.timeline)
+            self.moment = graph.timeline.now(with_validation) if moment is None else moment
+            self.visible &= self.history.period < self.moment
+        self.ends: dict[Side, np.ndarray] = {
+            "user": self.shard.user[self.visible],
+            "item": self.shard.item[self.visible],
+        }
         self.counts: dict[Side, int] = {"user": self.shard.users, "item": graph.info.items}
-        self.strength = np.exp(np.float32(wiring.rating_weights) * self.shard.lift[visible])
 
         self.views = 1 + wiring.criteria
-        self.masks = self.shard.masks[visible] & np.uint64(2**self.views - 1)
-        stored = graph.item_degrees(with_validation)
-        item_degrees = [stored[:, : self.views], stored[:, -1:]]
+        self.masks = self.shard.masks[self.visible] & np.uint64(2**self.views - 1)
         if wiring.dislikes:
             self.masks |= (~in_view(self.masks, 0)).astype(np.uint64) << np.uint64(self.views)
-            item_degrees.insert(1, stored[:, -1:] - stored[:, :1])
             self.views += 1
-        self.degrees: dict[Side, np.ndarray] = {
-            "user": degrees(self.ends["user"], self.masks, self.shard.users, self.views),
-            "item": np.concatenate(item_degrees, axis=1),
+        # What a user rated at all, liked or not, says what they will pick up next.
+        self.message_masks = self.masks | np.uint64(wiring.timed)
+
+    def at(self, moment: int) -> "ShardEdges":
+        return ShardEdges(self.graph, self.index, self.wiring, self.with_validation, self.shard, self.history, moment)
+
+    @cached_property
+    def weights(self) -> np.ndarray:
+        return self.shard.weights(self.visible)
+
+    @cached_property
+    def strength(self) -> np.ndarray:
+        strength = np.exp(np.float32(self.wiring.rating_weights) * self.shard.lift[self.visible]) * self.weights
+        return strength if self.history is None else strength * self.history.recency(self.visible)
+
+    @cached_property
+    def degrees(self) -> dict[Side, np.ndarray]:
+        """[nodes, views + 1] for each side; see `views.degrees`."""
+        if self.history is None:
+            stored = self.graph.item_degrees(self.with_validation)
+        else:
+            stored = self.graph.timeline.degrees(self.moment, self.counts["item"])
+        overall = stored[:, -1:] if self.wiring.timed else stored[:, :1]
+        dislikes = [stored[:, -1:] - stored[:, :1]] * self.wiring.dislikes
+        return {
+            "user": degrees(self.ends["user"], self.message_masks, self.shard.users, self.views),
+            "item": np.hstack([overall, stored[:, 1 : 1 + self.wiring.criteria], *dislikes, stored[:, -1:]]),
         }
 
     def __len__(self) -> int:
@@ -117,7 +155,7 @@ class ShardEdges:
     def whole_hop(self, side: Side) -> Hop:
         """The hop over all edges. Into the items, it is this shard's part of the exact sum over all shards."""
         positions = {end: np.arange(count, dtype=np.int32) for end, count in self.counts.items()}
-        return self.hop(side, np.arange(len(self)), self.masks, 1, positions, self.counts, trainable=False)
+        return self.hop(side, np.arange(len(self)), self.message_masks, 1, positions, self.counts, trainable=False)
 
 
 @cached_jit

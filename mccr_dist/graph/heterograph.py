@@ -37,7 +37,7 @@ def edge_type(receiver: Side, view: int | None) -> tuple[str, str, str]:
 
 def members(edges: ShardEdges, view: int | None) -> np.ndarray:
     """The shard's edge behind each of an edge type's ids."""
-    return np.arange(len(edges)) if view is None else np.flatnonzero(in_view(edges.masks, view))
+    return np.arange(len(edges)) if view is None else np.flatnonzero(in_view(edges.message_masks, view))
 
 
 def heterograph(edges: ShardEdges, views: list[int | None] | None = None) -> Any:

@@ -41,7 +41,7 @@ class Sampler:
         self._fanouts: dict[Side, int | None] = {"user": settings.user_fanout, "item": settings.item_fanout}
         views: list[int | None] = [*range(edges.views)] if settings.fanout_per_view else [None]
         self._members = {view: members(edges, view) for view in views}
-        self._graphs = {view: heterograph(edges, [view]) for view in views}
+        self._graph = functools.cache(lambda view: heterograph(edges, [view]))
         self._degrees = {
             (side, view): np.bincount(edges.ends[side][chosen], minlength=edges.counts[side])
             for side in SIDES
@@ -81,13 +81,15 @@ class Sampler:
             # A node within the fan-out keeps all its edges, so only the others need a draw.
             chosen = ((frontier.positions >= 0) & ~crowded).take(self.edges.ends[side])
             if len(nodes := frontier.nodes[crowded[frontier.nodes]]):
-                drawn = _sample_neighbours(self._graphs[view], side, view, nodes, fanout, seed)
+                drawn = _sample_neighbours(self._graph(view), side, view, nodes, fanout, seed)
                 chosen[self._members[view].take(drawn)] = True
             if view is not None:
-                chosen &= in_view(self.edges.masks, view)
+                chosen &= in_view(self.edges.message_masks, view)
             edges.append(np.flatnonzero(chosen if held_out is None else chosen & ~held_out))
             masks.append(
-                self.edges.masks.take(edges[-1]) if view is None else np.full(len(edges[-1]), 1 << view, np.uint64)
+                self.edges.message_masks.take(edges[-1])
+                if view is None
+                else np.full(len(edges[-1]), 1 << view, np.uint64)
             )
             scales.append(np.maximum(degrees / fanout, 1))
         return np.concatenate(edges), np.concatenate(masks), np.stack(scales)

@@ -30,19 +30,27 @@ class Route:
 
 @dataclass(frozen=True)
 class Wiring:
-    """What an encoder needs of the graph. `layers` lists the sides that aggregate at each layer."""
+    """What an encoder needs of the graph. `layers` lists the sides that aggregate at each layer.
+
+    With `timed`, the graph is as it was at a moment, and a user's later ratings weigh more.
+    """
 
     layers: tuple[tuple[Side, ...], ...]
     routes: dict[Side, Route]
     criteria: int = 0
     dislikes: bool = False
     rating_weights: float = 0
+    timed: bool = False
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A sampled neighbourhood. The nodes left after each layer, `counts[layer]`, are a prefix of `nodes`."""
+    """A sampled neighbourhood. The nodes left after each layer, `counts[layer]`, are a prefix of `nodes`.
+
+    `features` are those of the seeds, for exposure.
+    """
 
     nodes: dict[Side, Tensor]
     hops: list[dict[Side, Hop]]
     counts: list[dict[Side, int]]
+    features: dict[Side, Tensor] | None = None

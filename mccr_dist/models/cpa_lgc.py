@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mccr_dist.data.shards import GraphInfo
-from mccr_dist.graph.wiring import SIDES, Route, Side, Wiring
+from mccr_dist.graph.wiring import SIDES, Route, Side
 from mccr_dist.models.encoder import Embeddings, Encoder, State, mean
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.settings import ViewSettings
@@ -25,7 +25,7 @@ class CpaLgcEncoder(Encoder):
         self.scored_criteria = len(sizes.criteria) if settings.criteria else 0
         views = 1 + self.scored_criteria
         routes = dict.fromkeys(SIDES, Route(views, degrees="expanded"))
-        self.wiring = Wiring((SIDES,) * settings.layers, routes, views - 1, rating_weights=settings.rating_weights)
+        self.wire((SIDES,) * settings.layers, routes, views - 1, settings.rating_weights)
         self.add_table("user", "global")
         self.add_table("user", "preference")
         for view in range(views):

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mccr_dist.data.shards import GraphInfo
-from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Side, Wiring
+from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Route, Side, Wiring
+from mccr_dist.models.exposure import Exposure
 from mccr_dist.models.settings import EncoderSettings
 
 
@@ -39,19 +40,22 @@ def _first(rows: Tensor, count: int) -> Tensor:
 class Embeddings:
     """Final vectors: `overall` [n, D], one [n, D] per criterion (none where they equal the overall one), a bias
     [n, 1 + criteria] for items, and the last attention [criteria, n]. The criterion vectors are yet to be multiplied
-    by `scale` [n, 1]; training reads few of their rows, and scales only those."""
+    by `scale` [n, 1]; training reads few of their rows, and scales only those. In training, the dot product of
+    the `exposure` vectors is added to every view's score."""
 
     overall: Tensor
     criteria: list[Tensor] = field(default_factory=list)
     bias: Tensor | None = None
     attention: Tensor | None = None
     scale: Tensor | None = None
+    exposure: Tensor | None = None
 
     def first(self, count: int) -> "Embeddings":
-        bias, scale = (None if part is None else _first(part, count) for part in (self.bias, self.scale))
+        parts = (self.bias, self.scale, self.exposure)
+        bias, scale, exposure = (None if part is None else _first(part, count) for part in parts)
         attention = None if self.attention is None else self.attention[:, :count]
         criteria = [_first(view, count) for view in self.criteria]
-        return Embeddings(_first(self.overall, count), criteria, bias, attention, scale)
+        return Embeddings(_first(self.overall, count), criteria, bias, attention, scale, exposure)
 
     def vectors(self, view: int, rows: Tensor | None = None) -> Tensor:
         """One view's vectors, of all nodes or of some."""
@@ -62,6 +66,9 @@ class Embeddings:
         if own and self.scale is not None:
             vectors = vectors * (self.scale if rows is None else self.scale[rows])
         return vectors
+
+    def with_exposure(self) -> Tensor:
+        return self.overall if self.exposure is None else torch.cat([self.overall, self.exposure], dim=1)
 
     def offsets(self, view: int) -> Tensor | None:
         """A criterion's bias is learned as a correction to the overall one."""
@@ -86,6 +93,18 @@ class Encoder(nn.Module, ABC):
         self.settings = settings
         self.sizes = sizes
         self.tables = nn.ParameterDict()
+        self.timed = sizes.timed and settings.time
+        self.exposure = Exposure() if self.timed and settings.exposure else None
+
+    def wire(
+        self,
+        layers: tuple[tuple[Side, ...], ...],
+        routes: dict[Side, Route],
+        criteria: int,
+        rating_weights: float,
+        dislikes: bool = False,
+    ) -> None:
+        self.wiring = Wiring(layers, routes, criteria, dislikes, rating_weights, self.timed)
 
     def add_table(self, side: Side, name: str) -> None:
         table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)
@@ -96,7 +115,8 @@ class Encoder(nn.Module, ABC):
         self.tables[f"{side}_{name}"] = nn.Parameter(table)
 
     def add_bias(self) -> None:
-        if self.settings.item_bias:
+        """Beside exposure there is none, since at a past moment it would give away how popular the item became."""
+        if self.settings.item_bias and self.exposure is None:
             self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
 
     @torch.no_grad()
@@ -105,7 +125,7 @@ class Encoder(nn.Module, ABC):
 
         A criterion's bias starts from how often a like of it goes with an overall like.
         """
-        if self.settings.item_bias:
+        if "item_bias" in self.tables:
             bias = self.tables["item_bias"]
             logs = likes[:, : bias.shape[1]].log1p()
             logs[:, 1:] -= logs[:, :1]
@@ -155,4 +175,7 @@ class Encoder(nn.Module, ABC):
                 history[side].append(self.update(layer, side, history[side][-1], sums))
         seeds = blocks.counts[-1]
         users, items = (self.finish(side, blocks.nodes[side][: seeds[side]], history[side]) for side in SIDES)
+        if self.exposure is not None and blocks.features is not None:
+            users = replace(users, exposure=self.exposure("user", blocks.features["user"]))
+            items = replace(items, exposure=self.exposure("item", blocks.features["item"]))
         return users, items

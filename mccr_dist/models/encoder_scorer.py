@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mccr_dist.data.features import ItemState
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.encoder import Embeddings, Encoder
+from mccr_dist.models.exposure import ExposureScorer
 from mccr_dist.models.propagation import ItemSide, Sent, embed_items, embed_users, item_sums
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
@@ -26,6 +28,10 @@ GROUP_SHARDS = 4
 class EncoderScorer(Scorer):
     encoder: Encoder
     items: ItemSide
+    now: ExposureScorer | None
+
+    def __post_init__(self) -> None:
+        self.timed = self.encoder.timed
 
     @classmethod
     def of(cls, encoder: Encoder, data: Dataset) -> "EncoderScorer":
@@ -38,12 +44,16 @@ class EncoderScorer(Scorer):
             parts = data.map(_sum_group, groups, data.graph, encoder, sent, data.with_validation)
             return functools.reduce(Tensor.add_, parts)
 
-        return cls(encoder, embed_items(encoder, total))
+        return cls(encoder, embed_items(encoder, total), exposure_now(encoder, data.graph, data.with_validation))
 
     @property
     def criterion_factors(self) -> np.ndarray:
         mean = np.array(self.encoder.sizes.mean_distribution)
         return self.encoder.criterion_factors(mean)[: self.encoder.scored_criteria]
+
+    @property
+    def exposure(self) -> Scorer | None:
+        return self.now
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         items = self.items.embeddings
@@ -60,9 +70,17 @@ class EncoderScorer(Scorer):
 
     def _users(self, users: UserBatch) -> Embeddings:
         if self not in users.memo:
-            edges = ShardEdges(users.graph, users.index, self.encoder.wiring, users.with_validation, users.shard)
+            wiring, history = self.encoder.wiring, users.history if self.encoder.timed else None
+            edges = ShardEdges(users.graph, users.index, wiring, users.with_validation, users.shard, history)
             users.memo[self] = embed_users(self.encoder, edges, self.items)
         return users.memo[self]
+
+
+def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> ExposureScorer | None:
+    if encoder.exposure is None:
+        return None
+    state = ItemState.at(graph.timeline, graph.timeline.now(with_validation), graph.info.items)
+    return ExposureScorer.of(encoder.exposure, state)
 
 
 def _sum_group(shards: np.ndarray, graph: GraphStore, encoder: Encoder, sent: Sent, with_validation: bool) -> Tensor:

@@ -9,15 +9,18 @@ import torch
 from scipy.linalg import lapack
 
 from mccr_dist.config.model import ItemItemSettings
-from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.views import in_view
 from mccr_dist.errors import TrainingError
 from mccr_dist.jit import cached_jit
+from mccr_dist.ranking.ranker import RARE_COUNT
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
 _BLOCK = 256
 _TILE = 32
-# Counts well below this are mostly chance, so the damping of popular items hardly tells them apart.
-RARE_COUNT = 20
+HALF_LIFE = 8
+"""The windows over which the weight of a pair of likes halves."""
+_LEAST_HEAD = 1000
 
 
 @dataclass(eq=False)
@@ -36,7 +39,7 @@ class ItemItem(Scorer):
     def scores(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
         """[users, head], from their likes [users, items]."""
         scores = np.zeros((liked.shape[0], self.head_size), np.float32)
-        _add_scores(liked.indptr, liked.indices, self.columns, self.weights, scores)
+        _add_scores(liked.indptr, liked.indices, liked.data, self.columns, self.weights, scores)
         return scores
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
@@ -55,15 +58,15 @@ class ItemItem(Scorer):
 
 
 def solve(shards: Iterable[scipy.sparse.csr_matrix], items: int, settings: ItemItemSettings) -> np.ndarray:
-    """All the weights [head, head], fitted on each shard's likes [users, items] in turn, in that one matrix."""
+    """All the weights [head, head], fitted on each shard's weighted likes [users, items] in turn, in one matrix."""
     head = min(items, settings.max_items)
     gram, counts, total = np.zeros((head, head), np.float32), np.zeros(items), 0.0
     for liked in shards:
         sizes = np.diff(liked.indptr)
         weights = np.maximum(sizes, 1).astype(np.float32) ** -settings.user_power
-        _add_upper_gram(liked.indptr, liked.indices, weights, gram)
-        counts += np.bincount(liked.indices, minlength=items)
-        total += float(weights @ sizes)
+        _add_upper_gram(liked.indptr, liked.indices, liked.data, weights, gram)
+        counts += np.bincount(liked.indices, liked.data**2, items)
+        total += float(np.repeat(weights, sizes).astype(np.float64) @ liked.data**2)
     gram *= np.float32(counts.sum() / total if total else 1)
     np.fill_diagonal(gram, gram.diagonal() * (1 + settings.count_l2) + settings.l2)
     _invert_upper(gram)
@@ -80,6 +83,22 @@ def fit_item_item(shards: Iterable[scipy.sparse.csr_matrix], items: int, setting
     blocks = (np.abs(dense[start : start + _BLOCK]) for start in range(0, len(dense), _BLOCK))
     columns = np.concatenate([np.sort(np.argpartition(rows, dropped)[:, dropped:]) for rows in blocks])
     return ItemItem(columns.astype(np.int32), np.take_along_axis(dense, columns, axis=1))
+
+
+def fit_on_recent(graph: GraphStore, with_validation: bool, settings: ItemItemSettings) -> ItemItem:
+    """`fit_item_item` with older likes weighing less, over no more items than have two fresh ratings' worth."""
+    timeline, items = graph.timeline, graph.info.items
+    now = timeline.now(with_validation)
+    weights = np.exp2(-timeline.ages(now) / HALF_LIFE / 2).astype(np.float32)  # a pair's weight is a product of two
+    lively = np.count_nonzero(timeline.decayed(now, items, np.array([HALF_LIFE])) >= 2)
+
+    def likes(shard: Shard) -> scipy.sparse.csr_matrix:
+        assert shard.time is not None
+        edges = shard.visible(with_validation) & in_view(shard.masks, 0)
+        return shard.liked(with_validation, items, weights[timeline.period_of(shard.time[edges])])
+
+    head = settings.model_copy(update={"max_items": min(settings.max_items, max(int(lively), _LEAST_HEAD))})
+    return fit_item_item((likes(graph.shard(index)) for index in range(graph.info.shards)), items, head)
 
 
 def _invert_upper(matrix: np.ndarray) -> None:
@@ -101,23 +120,30 @@ def _mirror_upper(matrix: np.ndarray) -> None:
 
 
 @cached_jit
-def _add_upper_gram(offsets: np.ndarray, items: np.ndarray, weights: np.ndarray, gram: np.ndarray) -> None:
+def _add_upper_gram(
+    offsets: np.ndarray, items: np.ndarray, values: np.ndarray, weights: np.ndarray, gram: np.ndarray
+) -> None:
     for user in range(len(weights)):
-        liked = items[offsets[user] : offsets[user + 1]]
-        liked = liked[: np.searchsorted(liked, len(gram))]
-        for first in range(len(liked)):
-            row = gram[liked[first]]
-            for second in liked[first:]:
-                row[second] += weights[user]
+        stop = offsets[user] + np.searchsorted(items[offsets[user] : offsets[user + 1]], len(gram))
+        for first in range(offsets[user], stop):
+            row, weight = gram[items[first]], weights[user] * values[first]
+            for second in range(first, stop):
+                row[np.uint32(items[second])] += weight * values[second]
 
 
 @cached_jit
 def _add_scores(
-    offsets: np.ndarray, items: np.ndarray, columns: np.ndarray, weights: np.ndarray, scores: np.ndarray
+    offsets: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    scores: np.ndarray,
 ) -> None:
     for user in range(len(scores)):
         row = scores[user]
-        for item in items[offsets[user] : offsets[user + 1]]:
+        for entry in range(offsets[user], offsets[user + 1]):
+            item, value = items[entry], values[entry]
             if item < len(weights):
                 for place in range(weights.shape[1]):
-                    row[np.uint32(columns[item, place])] += weights[item, place]
+                    row[np.uint32(columns[item, place])] += value * weights[item, place]

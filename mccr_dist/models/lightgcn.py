@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mccr_dist.data.shards import GraphInfo
-from mccr_dist.graph.wiring import SIDES, Route, Side, Wiring
+from mccr_dist.graph.wiring import SIDES, Route, Side
 from mccr_dist.models.encoder import Embeddings, Encoder, State, mean
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.settings import EncoderSettings, LayerSettings, ViewSettings
@@ -18,7 +18,7 @@ class LightGcnEncoder(Encoder):
     ) -> None:
         super().__init__(settings, sizes)
         routes = dict.fromkeys(SIDES, Route(1 + criteria))
-        self.wiring = Wiring((SIDES,) * layers, routes, criteria, rating_weights=rating_weights)
+        self.wire((SIDES,) * layers, routes, criteria, rating_weights)
         for side in SIDES:
             for view in range(1 + criteria):
                 self.add_table(side, f"view{view}")

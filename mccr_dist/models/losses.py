@@ -72,7 +72,7 @@ def softmax_loss(
     `front` is the start of `items`, as far as the negatives reach.
     """
     front = front or items
-    rest = batch.log_denominators(users.overall, front.overall, front.offsets(0))
+    rest = batch.log_denominators(users.with_exposure(), front.with_exposure(), front.offsets(0))
     lead = _raw_scores(batch.pairs, users, items, 0) - rest.index_select(0, batch.pairs.users)
     return _weighted_mean(functional.softplus(-lead), batch.weights)
 
@@ -121,6 +121,8 @@ def _raw_scores(pairs: Pairs, users: Embeddings, items: Embeddings, view: int) -
         dots = pairs.dots(users.criteria[view - 1], items.vectors(view)) * users.scale[pairs.users, 0]
     else:
         dots = pairs.dots(users.vectors(view), items.vectors(view))
+    if users.exposure is not None and items.exposure is not None:
+        dots = dots + pairs.dots(users.exposure, items.exposure)
     bias = items.offsets(view)
     return dots if bias is None else dots + bias.index_select(0, pairs.items)
 

@@ -9,6 +9,7 @@ from mccr_dist.models.base import Model
 MODELS = {
     "mccr": "mccr_dist.models.mccr.model:Mccr",
     "popularity": "mccr_dist.models.popularity:Popularity",
+    "trending": "mccr_dist.models.trending:Trending",
     "ease": "mccr_dist.models.ease:Ease",
     "mf": "mccr_dist.models.lightgcn:Mf",
     "lightgcn": "mccr_dist.models.lightgcn:LightGcn",

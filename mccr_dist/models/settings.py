@@ -1,9 +1,10 @@
 """The settings that graph encoders share. This module stays light, so that a job is checked without importing torch."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat
 
+from mccr_dist.config.base import Earlier
 from mccr_dist.config.model import ModelSettings
 
 
@@ -20,6 +21,11 @@ class EncoderSettings(ModelSettings):
     """An item's bias starts at this times the log of its likes, which small steps would be slow to learn."""
     negative_slope: float = Field(default=1, gt=0, le=1)
     """The slope of the LeakyReLU on scores; 1 leaves them as they are."""
+    time: Annotated[bool, Earlier(False)] = True
+    """Under a split by time, [train as it is served](time.md): a user's past predicts their next likes. There is then
+    no item bias, and the targets are a window of ratings, not a random share."""
+    exposure: Annotated[bool, Earlier(False)] = True
+    """With `time`, learn taste net of how much each item was being picked up anyway."""
 
 
 class LayerSettings(EncoderSettings):

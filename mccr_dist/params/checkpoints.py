@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,13 @@ class Checkpoints:
             raise DamagedFile(f"{folder} has no manifest.")
         parts = (read_arrays(folder / part["file"], part["sha256"]) for part in manifest["parts"])
         return Version(number, join([select(arrays, prefix) for arrays in parts]), manifest["notes"], "storage")
+
+    def newest_notes(self) -> dict[str, Any] | None:
+        """Those of the newest version whose manifest can be read."""
+        for number in reversed(self.versions()):
+            with suppress(DamagedFile):
+                return (read_manifest(self._folder(number) / "manifest.json") or {}).get("notes")
+        return None
 
     def prune(self, newest: int, last: int, best: int) -> None:
         """Remove what is older than the `last` whole versions up to `newest`, but for the best."""

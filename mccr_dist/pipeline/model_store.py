@@ -9,6 +9,7 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Model, Which
 from mccr_dist.models.item_item import ItemItem
+from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.models.registry import model_of, model_settings
 from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays, from_stored, read_arrays, read_manifest, write_arrays, write_manifest
@@ -28,6 +29,8 @@ class ModelInfo:
     item_item_weight: float
     training: dict[str, Any]
     seconds: float
+    model_weight: float = 1
+    trending_half_life: float = 1
 
     @property
     def model(self) -> Model:
@@ -62,6 +65,10 @@ class ModelStore:
         """From the parameter service while it holds the version, else from storage."""
         held = service and service.pull_held(info.version, PREFIXES[which])
         return held.arrays if held else self.read(which, info)
+
+    def ratings(self, which: Which, info: ModelInfo) -> RatingModel | None:
+        name = f"ratings-{which}"
+        return from_stored(RatingModel, self.read(name, info)) if name in info.files else None
 
     def item_item(self, which: Which, info: ModelInfo) -> ItemItem | None:
         name = f"item-item-{which}"

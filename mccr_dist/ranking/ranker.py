@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, combine
 
 BLOCK_USERS = 2048
 BLOCK_CELLS = 1 << 25
+RARE_COUNT = 20
+"""Counts well below this are mostly chance, so what damps popular items hardly tells them apart."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,17 @@ class Ranker:
 
     Attributes:
         model: The fitted model's scorer.
-        fallback: The scorer for users who like nothing.
+        fallback: The scorer for users of whom the model knows nothing.
         candidates: The items that may be listed, as rising indices.
         view: The view to rank by; 0 is the overall one.
         fuse_weight: The weight of the mean criterion score, beside the overall one.
         item_item: The item-item model, whose scores are blended into the overall view.
-        item_item_weight: Its spread for each user, as a multiple of the spread of the model's scores.
+        item_item_weight: Its weight.
+        model_weight: The weight of the model's own scores.
+        popularity: The weight of exposure. A model that has learned none is taken to hold the log of an item's count.
+        ratings: The predicted ratings, in standard deviations, with a view for each column.
+        satisfaction: The weight of each view's predicted rating; none by default.
+        purpose: Each view's share in what the lists are for, and so in how they are measured.
     """
 
     model: Scorer
@@ -43,12 +49,17 @@ class Ranker:
     fuse_weight: float = 0
     item_item: Scorer | None = None
     item_item_weight: float = 0
+    model_weight: float = 1
+    popularity: float = 1
+    ratings: Scorer | None = None
+    satisfaction: tuple[float, ...] = ()
+    purpose: tuple[float, ...] = ()
 
     def lists(self, users: UserBatch, n: int) -> Lists:
         """Block by block, so that users x items is never held."""
         n = min(n, len(self.candidates))
         scores, items = np.empty((len(users), n), np.float32), np.empty((len(users), n), np.int64)
-        fallback = np.diff(users.liked.indptr) == 0
+        fallback = np.diff((users.rated if self.model.timed else users.liked).indptr) == 0
         others = users[fallback]
         scores[fallback], items[fallback] = self.fallback.score(others).top(n, others.rated, self.candidates)
         served = np.flatnonzero(~fallback)
@@ -59,30 +70,52 @@ class Ranker:
             scores[block], items[block] = self._personal(users[block], n)
         return Lists(scores, items, fallback)
 
+    def parts(self, users: UserBatch) -> dict[str, Scores]:
+        """The weighted parts of the raw score, by name: `model`, `item_item`, `exposure` and `satisfaction`."""
+        own = self.model.score(users, self.view)
+        parts = {"model": own.times(self.model_weight)}
+        counts = None
+        if self.model.exposure is not None:
+            parts["exposure"] = self.model.exposure.score(users).times(self.popularity)
+        elif self.popularity != 1:
+            counts = torch.from_numpy(users.graph.item_degrees(users.with_validation)[:, -1] + RARE_COUNT).float()
+            parts["exposure"] = Scores.plain(users, (self.popularity - 1) * (counts / RARE_COUNT).log())
+        if self.item_item is not None and self.item_item_weight and not self.view:
+            parts["item_item"] = self._blended(self.item_item, users, own, counts)
+        if self.ratings is not None and any(self.satisfaction):
+            weights = enumerate(self.satisfaction)
+            parts["satisfaction"] = combine(*(self.ratings.score(users, k).times(one) for k, one in weights if one))
+        return parts
+
     def score(self, users: UserBatch) -> Scores:
         """The raw scores that the lists are ranked by."""
-        own = self.model.score(users, self.view)
-        if self.item_item is None or not self.item_item_weight or self.view:
-            return own
-        blended = self.item_item.score(users)
-        assert blended.head is not None
-        rms = (torch.einsum("ij,ij->i", blended.head, blended.head) / blended.head.shape[1]).sqrt()
-        spread = self._spread(own, users, blended.head.shape[1]).cpu() * self.item_item_weight
-        blended.head.mul_(torch.where(rms > 1e-12, spread / rms, 0)[:, None])
-        return combine(own, blended)
+        return combine(*self.parts(users).values())
 
     def criterion_scores(self, users: UserBatch, lists: Lists) -> np.ndarray:
         """[criteria, users, n] for the listed items."""
-        scores = np.empty((len(self.model.criterion_factors), *lists.items.shape), np.float32)
-        size = max((1 << 12) // max(lists.items.shape[1], 1), 1)
-        for view in range(1, len(scores) + 1):
-            found = self.model.score(users, view)
-            listed = torch.from_numpy(lists.items).to(found.items.device).clamp(min=0)
-            for block in (slice(start, start + size) for start in range(0, len(users), size)):
-                raw = (found.users[block, None] @ functional.embedding(listed[block], found.items).mT)[:, 0]
-                raw += 0 if found.offset is None else found.offset[listed[block]]
-                scores[view - 1, block] = self.model.link(raw, view).cpu().numpy()
-        return scores
+        return _listed(self.model, range(1, len(self.model.criterion_factors) + 1), users, lists.items)
+
+    def predictions(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
+        """[views, users, n] for each user's items [users, n]; no views where the run has no predicted ratings."""
+        return _listed(
+            self.ratings or self.model, range(len(users.graph.info.views) * bool(self.ratings)), users, items
+        )
+
+    def _blended(self, item_item: Scorer, users: UserBatch, own: Scores, counts: Tensor | None) -> Scores:
+        """Each user's item-item scores are standardised, and then either brought to the spread of the model's or,
+        beside exposure, taken as evidence that multiplies an item's odds."""
+        found = item_item.score(users.by_recency() if self.model.timed else users)
+        head = found.head
+        assert head is not None
+        if counts is not None:
+            head.mul_(counts[: head.shape[1]] ** (self.popularity - 1))
+        rms = (torch.einsum("ij,ij->i", head, head) / head.shape[1]).sqrt()
+        standard = torch.where(rms > 1e-12, 1 / rms, 0)
+        if self.model.timed:
+            head.mul_(standard[:, None] / 2).clamp_(min=0).log1p_().mul_(self.item_item_weight)
+        else:
+            head.mul_((standard * self._spread(own, users, head.shape[1]).cpu() * self.item_item_weight)[:, None])
+        return found
 
     def _personal(self, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
         if not self.fuse_weight:
@@ -101,3 +134,8 @@ class Ranker:
             centred = items[:head] - items[:head].mean(0)
             users.memo[key] = centred.T @ centred / head
         return ((vectors @ users.memo[key]) * vectors).sum(1).clamp(min=1e-12).sqrt()
+
+
+def _listed(scorer: Scorer, views: range, users: UserBatch, items: np.ndarray) -> np.ndarray:
+    found = [scorer.link(scorer.score(users, view).at(items), view).cpu().numpy() for view in views]
+    return np.array(found, np.float32).reshape(len(views), *items.shape)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.views import in_view
 from mccr_dist.ranking.topn import top_n
 
 
@@ -36,6 +38,21 @@ class UserBatch:
         shard, size = shard or graph.shard(index), graph.info.items
         liked, rated = shard.liked(with_validation, size), shard.rated(with_validation, size)
         return cls(graph, index, shard, with_validation, np.arange(shard.users), liked, rated)
+
+    @property
+    def history(self) -> History:
+        """Of the whole shard, on a graph that is split by time."""
+        if History not in self.memo:
+            self.memo[History] = History(self.shard, self.graph.timeline)
+        return self.memo[History]
+
+    def by_recency(self) -> "UserBatch":
+        """The same, with each user's later likes weighing more."""
+        if "recent likes" not in self.memo:
+            visible = self.shard.visible(self.with_validation)
+            weights = self.history.recency(visible)[in_view(self.shard.masks[visible], 0)]
+            self.memo["recent likes"] = self.shard.liked(self.with_validation, self.graph.info.items, weights)
+        return replace(self, liked=self.memo["recent likes"][self.rows])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -64,6 +81,24 @@ class Scores:
     def plain(cls, users: UserBatch, offset: Tensor | None = None, head: Tensor | None = None) -> "Scores":
         """Scores with no factors."""
         return cls(torch.zeros(len(users), 0), torch.zeros(users.rated.shape[1], 0), offset, head)
+
+    def times(self, weight: float) -> "Scores":
+        if weight == 1:
+            return self
+        offset, head = (None if part is None else part * weight for part in (self.offset, self.head))
+        return Scores(self.users * weight, self.items, offset, head)
+
+    def at(self, listed: np.ndarray) -> Tensor:
+        """[U, n]: each user's scores of their own items [U, n]."""
+        items = torch.from_numpy(listed).to(self.items.device).clamp(min=0)
+        size = max((1 << 12) // max(listed.shape[1], 1), 1)
+        blocks = zip(self.users.split(size), items.split(size), strict=True)
+        scores = torch.cat([(own[:, None] @ functional.embedding(rows, self.items).mT)[:, 0] for own, rows in blocks])
+        if self.offset is not None:
+            scores += self.offset[items]
+        if self.head is not None:
+            scores += self.head.gather(1, items.clamp(max=self.head.shape[1] - 1)) * (items < self.head.shape[1])
+        return scores
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """The users' and the items' vectors, with the offset as one more dimension."""
@@ -96,6 +131,8 @@ class Scores:
 
 def combine(*parts: Scores) -> Scores:
     """The sum of some scores, on the device of the first."""
+    if len(parts) == 1:
+        return parts[0]
     device = parts[0].users.device
 
     def present(name: str) -> list[Tensor]:
@@ -113,6 +150,8 @@ class Scorer(ABC):
 
     head_size = 0
     """The width of `Scores.head`, by which blocks of users are sized."""
+    timed = False
+    """Whether it predicts the next likes from the order of all of a user's ratings, liked or not."""
 
     @abstractmethod
     def score(self, users: UserBatch, view: int = 0) -> Scores:
@@ -122,6 +161,11 @@ class Scorer(ABC):
     def criterion_factors(self) -> np.ndarray:
         """The weight of each criterion that has a view; none by default."""
         return np.ones(0, np.float32)
+
+    @property
+    def exposure(self) -> "Scorer | None":
+        """The exposure that these scores are net of, if the model has learned one."""
+        return None
 
     def link(self, raw: Tensor, view: int = 0) -> Tensor:
         """The scores to publish, as a rising function of the raw ones."""

@@ -1,7 +1,8 @@
 """Synthetic ratings with long-tailed degrees and tastes that a recommender can learn.
 
 Users and items each belong to one of some taste groups, set on a ring. A user mostly rates items of their own group
-and its neighbours, and rates them higher. Each group of users cares about other criteria.
+and its neighbours, and rates them higher. Each group of users cares about other criteria. Items are launched and then
+fade, and over the years each user's taste drifts along the ring.
 """
 
 import numpy as np
@@ -14,7 +15,7 @@ from mccr_dist.ratings import limits
 
 _NAMES = ("aroma", "taste", "appearance", "palate", "finish", "balance", "freshness", "value")
 _CHUNK = 1 << 20
-_FIRST_TIME, _LAST_TIME = 1_420_070_400, 1_735_689_600  # 2015 to 2024
+_FIRST_TIME, _LAST_TIME = 1_672_531_200, 1_735_689_600  # 2023 and 2024
 _OFF_TASTE = 0.15  # the share of ratings that follow popularity alone
 
 
@@ -63,6 +64,11 @@ class _World:
         self.care = rng.dirichlet(np.full(aspects, 0.8), self.groups).astype(np.float32)
         self.item_ids = _labels("i", rng.permutation(items))  # so that an id does not give away its group
         self.user_ids = _labels("u", np.arange(users))
+        # Times are shares of the whole span, from a stream of their own.
+        self.clock = clock = rng.spawn(1)[0]
+        self.launch = np.maximum(clock.uniform(-0.4, 0.99, items), 0)
+        self.lifetime = np.where(self.launch > 0, 0.1, 2) * clock.lognormal(0, 0.8, items)
+        self.drift = clock.choice([-1, 1], users)
 
     def distinct_pairs(self, count: int) -> np.ndarray:
         """Sorted pairs: a cover of all users and items, then draws by taste until there are enough."""
@@ -121,5 +127,14 @@ class _World:
         return pa.table(
             {USER: self.user_ids.take(users), ITEM: self.item_ids.take(items)}
             | {name: np.clip(np.rint(value * 2) / 2, 1, 5).astype(np.float32) for name, value in values.items()}
-            | {TIME: self.rng.integers(_FIRST_TIME, _LAST_TIME, len(pairs))}
+            | {TIME: self._times(users, items)}
         )
+
+    def _times(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """After the item's launch, at a falling rate; early for a taste that is left, late for one that is gained."""
+        half = self.groups // 2
+        ahead = ((self.item_group[items] - self.user_group[users] + half) % self.groups - half) * self.drift[users]
+        draws = self.clock.random(len(users)) ** np.choose(np.sign(ahead) + 1, (2, 1, 0.5))
+        launch, lifetime = self.launch[items], self.lifetime[items]
+        shares = launch - lifetime * np.log1p(draws * np.expm1((launch - 1) / lifetime))
+        return (_FIRST_TIME + shares * (_LAST_TIME - _FIRST_TIME)).astype(np.int64)

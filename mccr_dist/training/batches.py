@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from mccr_dist.config import Job
+from mccr_dist.config.model import LossSettings
 from mccr_dist.data.views import in_view
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Frontier, Sampler
@@ -20,26 +21,62 @@ LEAST_PROPENSITY = 0.1
 
 
 class BatchMaker:
-    """Makes one shard's micro-batches."""
+    """Makes one shard's micro-batches, whose targets are a random part of its edges."""
 
     def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder, micro_batches: int) -> None:
-        self.edges = edges
-        self._job, self._loss = job, job.loss
-        self._sampler = Sampler(edges, job.train)
-        self._views = 1 + (encoder.scored_criteria if job.loss.criteria_weight else 0)
-        self._factors = encoder.criterion_factors(edges.shard.distribution)
+        self.edges, self._job = edges, job
         self._size = job.train.batch_size and max(job.train.batch_size // micro_batches, 1)
-        counts = edges.degrees["item"][:, -1]
-        self._pool = np.flatnonzero(counts).astype(np.int32)
-        cumulative = np.cumsum(np.sqrt(counts, dtype=np.float64))
-        self._cumulative = cumulative / max(cumulative[-1], 1)
-        self._popularity = (np.maximum(counts, 1) / max(counts.max(), 1)).astype(np.float32)
-        self._user_weights = np.maximum(edges.degrees["user"][:, -1], 1).astype(np.float32) ** -job.loss.user_power
+        factors = encoder.criterion_factors(edges.shard.distribution)
+        counts = edges.degrees["item"][:, -1], edges.degrees["user"][:, -1]
+        self._assembler = Assembler(edges, Sampler(edges, job.train), job.loss, encoder, factors, *counts)
 
     def make(self, step: int, slot: int) -> MicroBatch:
         rng = np.random.default_rng([self._job.seed, step, slot])
-        edges = self.edges
         held = self._draw_targets(rng)
+        return self._assembler.assemble(held, held if self._job.train.hold_out else None, rng)
+
+    def _draw_targets(self, rng: np.random.Generator) -> np.ndarray:
+        count = len(self.edges)
+        if not self._size:
+            return rng.random(count, np.float32) < self._job.train.target_share
+        most = (count + 1) // 2 if self._job.train.hold_out else count  # some edges must be left to carry messages
+        held = np.zeros(count, bool)
+        held[rng.choice(count, min(self._size, most), replace=False)] = True
+        return held
+
+
+class Assembler:
+    """From targets among `edges` to a micro-batch.
+
+    Args:
+        edges: The targets, and all else that must not be taken for a negative.
+        sampler: Draws the neighbourhoods.
+        factors: Each user's back-door factors.
+        item_counts: Negatives are drawn by the root of these, and never where one is 0.
+        user_counts: A target's weight falls with its user's.
+    """
+
+    def __init__(
+        self,
+        edges: ShardEdges,
+        sampler: Sampler,
+        loss: LossSettings,
+        encoder: Encoder,
+        factors: np.ndarray,
+        item_counts: np.ndarray,
+        user_counts: np.ndarray,
+    ) -> None:
+        self.edges, self._sampler, self._loss, self._factors = edges, sampler, loss, factors
+        self._views = 1 + (encoder.scored_criteria if loss.criteria_weight else 0)
+        self._pool = np.flatnonzero(item_counts).astype(np.int32)
+        cumulative = np.cumsum(np.sqrt(item_counts, dtype=np.float64))
+        self._cumulative = cumulative / (cumulative[-1] or 1)
+        self._popularity = (np.maximum(item_counts, 1) / max(item_counts.max(), 1)).astype(np.float32)
+        self._user_weights = np.maximum(user_counts, 1).astype(np.float32) ** -loss.user_power
+
+    def assemble(self, held: np.ndarray, silent: np.ndarray | None, rng: np.random.Generator) -> MicroBatch:
+        """`held` marks the targets, and `silent` those of the sampler's edges that must carry no message."""
+        edges = self.edges
         drawn = np.flatnonzero(held)
         few = drawn
         if self._loss.criteria_targets and len(drawn) > self._loss.criteria_targets:
@@ -71,20 +108,11 @@ class BatchMaker:
             contrasted=(torch.from_numpy(user_nodes).long(), torch.from_numpy(item_nodes).long()),
             examples=len(drawn),
             # Last, because sampling grows the seeds.
-            blocks=self._sampler.sample(seeds, held if self._job.train.hold_out else None, rng),
+            blocks=self._sampler.sample(seeds, silent, rng),
         )
 
-    def _draw_targets(self, rng: np.random.Generator) -> np.ndarray:
-        count = len(self.edges)
-        if not self._size:
-            return rng.random(count, np.float32) < self._job.train.target_share
-        most = (count + 1) // 2 if self._job.train.hold_out else count  # some edges must be left to carry messages
-        held = np.zeros(count, bool)
-        held[rng.choice(count, min(self._size, most), replace=False)] = True
-        return held
-
     def _weights(self, targets: np.ndarray) -> np.ndarray:
-        weights = self._user_weights[self.edges.ends["user"][targets]]
+        weights = self._user_weights[self.edges.ends["user"][targets]] * self.edges.weights[targets]
         if self._loss.popularity == "ipw":
             weights /= np.maximum(np.sqrt(self._popularity[self.edges.ends["item"][targets]]), LEAST_PROPENSITY)
         return weights

@@ -12,6 +12,7 @@ from mccr_dist.models.ops.device import to_device
 from mccr_dist.training.batches import BatchMaker
 from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
+from mccr_dist.training.timed_batches import TimedBatchMaker
 
 
 class Feed:
@@ -26,7 +27,7 @@ class Feed:
         self.per_step = micro_batches(job, graph.info.shards)
         self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
         self._with_validation = with_validation
-        self._makers: dict[int, BatchMaker] = {}
+        self._makers: dict[int, BatchMaker | TimedBatchMaker] = {}
         self._room = RESIDENT_RATINGS
         self._pool = ThreadPoolExecutor(1, "sampler") if ahead else None
         self._coming: dict[int, Future[tuple[list[MicroBatch], float]]] = {}
@@ -58,11 +59,12 @@ class Feed:
         device = self._ranks.device
         return batches if device.type == "cpu" else to_device(batches, device), time.perf_counter() - started
 
-    def _maker(self, index: int) -> BatchMaker:
+    def _maker(self, index: int) -> BatchMaker | TimedBatchMaker:
         if index in self._makers:
             return self._makers[index]
         edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
-        maker = BatchMaker(edges, self._job, self._encoder, self.per_step)
+        parts = edges, self._job, self._encoder
+        maker = TimedBatchMaker(*parts) if self._encoder.timed else BatchMaker(*parts, self.per_step)
         if self._room > 0:
             self._makers[index] = maker
             self._room -= len(edges)

@@ -44,7 +44,7 @@ class Learner:
         self.best = copy.deepcopy(self.average)
         self._job, self._ranks = job, ranks
         groups = [
-            {"params": [parameter], "weight_decay": 2 * _penalty(name, parameter, job.loss)}
+            {"params": [parameter], "weight_decay": 2 * _penalty(name, parameter, job.loss, encoder)}
             for name, parameter in self.model.named_parameters()
         ]
         self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=(0.9, 0.99), fused=True)
@@ -127,7 +127,9 @@ class Learner:
         return {"model": self.model, "average": self.average, "best": self.best}
 
 
-def _penalty(name: str, parameter: Tensor, settings: LossSettings) -> float:
+def _penalty(name: str, parameter: Tensor, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
     is_embedding = name.startswith("tables.") and not name.endswith("_bias")
-    return settings.l2 + (settings.row_l2 / len(parameter) if is_embedding else 0)
+    # Trained on windows, a model sees few targets, and it is their number that says how far the rows may be trusted.
+    rows = max(sum(encoder.sizes.shard_ratings) / 30, 1500) if encoder.timed else len(parameter)
+    return settings.l2 + (settings.row_l2 / rows if is_embedding else 0)

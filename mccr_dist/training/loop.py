@@ -29,7 +29,7 @@ class Trainer:
         self._task, self._settings, self._ranks = task, task.job.train, ranks
         self._emit, self._stop_requested = emit, stop_requested
         self._announce: Emit = emit if ranks.rank == 0 else lambda event: None
-        encoder, self.progress = task.begin()
+        encoder, self.progress = task.begin(False)
         self.learner = Learner(encoder, task.job, ranks)
         self._pusher = task.service.pusher(ranks.rank, ranks.size, emit)
         self._losses: dict[str, float] = {}
@@ -50,11 +50,9 @@ class Trainer:
         on_gpu, refitting = ranks.device.type == "cuda", progress.refitting
         feed = Feed(self._task.job, self._task.graph, self.learner.model, ranks, refitting, ahead)
         try:
-            if progress.warm_from and not progress.curve:
-                self._validate(feed)
             while progress.refitting == refitting and not progress.finished:
                 started = time.perf_counter()
-                batches, sampling = feed.batches(progress.step)
+                batches, sampling = feed.batches(progress.earlier_steps + progress.step)
                 terms = self.learner.step(batches, feed.per_step, self._steps_averaged())
                 progress.step += 1
                 due, stopping = progress.sync_is_due(self._settings), False
@@ -110,8 +108,10 @@ class Trainer:
             self.learner.keep_as_best()
         if progress.step >= progress.phase_end:
             progress.start_refit(self._settings)
-            if progress.starts_afresh(self._settings):
-                self.learner.start_again(self._task.begin()[0])
+            afresh = progress.starts_afresh(self._settings) or (progress.warm_from and self._settings.refit_share)
+            begun = self._task.begin(True) if afresh else None
+            if begun and begun[1].warm_from == progress.warm_from:  # a warm start's source may be gone by now
+                self.learner.start_again(begun[0])
             else:
                 self.learner.return_to_best()
             steps = progress.phase_end - progress.step

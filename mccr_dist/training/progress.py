@@ -1,7 +1,7 @@
 """Where training stands, and when it stops. This is all that a checkpoint needs beside the tensors."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mccr_dist.config.training import TrainSettings
@@ -12,12 +12,18 @@ class Progress:
     """Training selects a model on the validation rows, and then refits it with them.
 
     `phase_start` and `phase_end` bound the steps of the current phase. `cold_steps` is the length of the selection
-    in the last cold start: 0 while that is this run, and under way.
+    in the last cold start: 0 while that is this run, and under way. Since that start there have been `warm_runs`,
+    and `earlier_steps` before this run's, so that each night goes on to other shards and other targets. The last cold
+    start had `cold_ratings`. No model before step `first_eligible` is kept.
     """
 
     phase_end: int
     cold_steps: int = 0
     warm_from: str | None = None
+    warm_runs: int = 0
+    earlier_steps: int = 0
+    cold_ratings: int = 0
+    first_eligible: int = 0
     step: int = 0
     phase_start: int = 0
     refitting: bool = False
@@ -29,10 +35,14 @@ class Progress:
     checkpoint_seconds: float = 0
     curve: list[dict[str, Any]] = field(default_factory=list)
 
-    @classmethod
-    def warm(cls, settings: TrainSettings, run: str, cold_steps: int) -> "Progress":
-        steps = min(math.ceil(settings.warm_share * cold_steps), settings.max_steps)
-        return cls(max(steps, 1), cold_steps, run)
+    def carried_on(self) -> "Progress":
+        """What a later run starts from."""
+        return Progress(0, self.cold_steps, None, self.warm_runs, self.earlier_steps + self.step, self.cold_ratings)
+
+    def warm(self, settings: TrainSettings, run: str) -> "Progress":
+        """The start of a warm run after this one, which was `run`."""
+        steps = max(min(math.ceil(settings.warm_share * self.cold_steps), settings.max_steps), 1)
+        return replace(self.carried_on(), phase_end=steps, warm_from=run, warm_runs=self.warm_runs + 1)
 
     @property
     def finished(self) -> bool:
@@ -43,6 +53,7 @@ class Progress:
 
     def record(self, ndcg: float | None, settings: TrainSettings) -> bool:
         """Take in a validation, and say whether it is the best. With no validation users, the latest is."""
+        ndcg = ndcg if self.step >= self.first_eligible else None
         improved = ndcg is None or ndcg > self.best_ndcg
         if improved:
             self.best_step, self.best_ndcg = self.step, ndcg or 0

@@ -16,12 +16,12 @@ VALIDATED_RATINGS = 3_000_000
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """`begin` gives the encoder and progress to start from where there is no checkpoint."""
+    """`begin(refit)` gives the encoder and progress to start from, for a new run or for a refit."""
 
     job: Job
     graph: GraphStore
     service: ParameterService
-    begin: Callable[[], tuple[Encoder, Progress]]
+    begin: Callable[[bool], tuple[Encoder, Progress]]
 
 
 def micro_batches(job: Job, shards: int) -> int:

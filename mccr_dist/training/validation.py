@@ -9,9 +9,9 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.evaluation.accuracy import accuracy_sums
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.encoder import Encoder
-from mccr_dist.models.encoder_scorer import EncoderScorer
+from mccr_dist.models.encoder_scorer import EncoderScorer, exposure_now
 from mccr_dist.models.propagation import embed_items, embed_users, item_sums
-from mccr_dist.ranking.scorer import UserBatch
+from mccr_dist.ranking.scorer import UserBatch, combine
 from mccr_dist.training.ranks import Ranks
 
 CUTOFF = 20
@@ -26,14 +26,15 @@ def validate(
     """
     brought, whole = sum(ranks.all_gather(len(shards))), max(ranks.all_gather(shards[0].shards if shards else 0))
     items = embed_items(encoder, lambda sent: ranks.all_reduce(item_sums(encoder, shards, sent)).mul_(whole / brought))
-    scorer, sums = EncoderScorer(encoder, items), np.zeros(4)
+    scorer, sums = EncoderScorer(encoder, items, exposure_now(encoder, graph, False)), np.zeros(4)
     for edges in shards:
         truth = edges.shard.truth(graph.info.items)
         chosen = np.flatnonzero(truth.getnnz(axis=1))[: math.ceil(most_users / brought)]
         users = UserBatch.of(graph, edges.index, False, edges.shard)[chosen]
         users.memo[scorer] = embed_users(encoder, edges, items)
+        scores = combine(*(part.score(users) for part in (scorer, scorer.exposure) if part))
         try:
-            sums += accuracy_sums(scorer.score(users).top(CUTOFF, users.rated)[1], truth[chosen], CUTOFF)
+            sums += accuracy_sums(scores.top(CUTOFF, users.rated)[1], truth[chosen], CUTOFF)
         except ValueError:  # the scores are not finite
             sums += math.nan
     count, _, recall, ndcg = ranks.all_reduce(torch.from_numpy(sums)).tolist()

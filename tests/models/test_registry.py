@@ -21,14 +21,17 @@ FRAME = synthetic()
 CASES = {name: {"model.encoder": name} for name in MODELS} | {
     "paper": {"preset": "paper"},
     "debiased": {"preset": "debiased"},
+    "by time": {"split.kind": "time", "lists.satisfaction": 1},
+    "less popular": {"lists.popularity": 0.5, "item_item.weight": 0.5},
     "fused": {"lists.fuse_weight": 1, "item_item.weight": 0.5},
     "by a criterion": {"lists.rank_by": "aroma"},
 }
 
 
+@pytest.mark.parametrize("kind", ["random", "time"])
 @pytest.mark.parametrize("name", MODELS)
-def test_it_publishes_scores_longer_lists_and_refreshes(tmp_path, name):
-    result = published(tmp_path, FRAME, {"model.encoder": name})
+def test_it_publishes_scores_longer_lists_and_refreshes(tmp_path, name, kind):
+    result = published(tmp_path, FRAME, {"model.encoder": name, "split.kind": kind})
     assert_valid_lists(lists_of(result), FRAME, 10)
     longer = mccr_dist.Recommender.load(result.output).recommend(FRAME.user_id, n=12).to_pandas()
     assert_valid_lists(longer, FRAME, 12)

@@ -95,8 +95,10 @@ def test_lists_equal_brute_force(tmp_path, monkeypatch, case):
         assert_close(lists[f"score_{name}"][personal].tolist(), scores[view, user[personal], item[personal]], 1e-4)
 
 
-def test_with_default_settings_a_list_by_a_criterion_is_ranked_by_its_column(tmp_path):
-    lists = lists_of(published(tmp_path, synthetic(), {"lists.rank_by": "aroma"})).query("source == 'model'")
+def test_a_list_by_a_back_door_score_is_ranked_by_its_column(tmp_path):
+    lists = lists_of(
+        published(tmp_path, synthetic(), {"lists": {"rank_by": "aroma", "criterion_score": "backdoor"}})
+    ).query("source == 'model'")
     assert_close(lists.score.tolist(), lists.score_aroma.tolist())
     assert not np.allclose(lists.score, lists.score_taste)
 

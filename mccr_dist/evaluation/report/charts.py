@@ -42,19 +42,23 @@ class Lines:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     marked: float | None
+    axis: str
 
     @property
     def with_markers(self) -> bool:
         return max(map(len, self.lines)) <= _MOST_MARKERS
 
 
-def lines(series: Mapping[str, Sequence[Point]], marked: float | None = None) -> Lines | None:
-    """Values by step, or None where there are none."""
+def lines(series: Mapping[str, Sequence[Point]], marked: float | None = None, axis: str = "step") -> Lines | None:
+    """Values along an `axis` that starts at 0, or None where there are none."""
     series = {name: points for name, points in series.items() if points}
     if not series:
         return None
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
-    x_ticks, y_ticks = ticks(0, max(*steps, 4)), ticks(min(values), max(values))
+    x_ticks, y_ticks = (
+        ticks(0, max(*steps, 1 if any(step % 1 for step in steps) else 4)),
+        ticks(min(values), max(values)),
+    )
 
     def across(step: float) -> float:
         return round(100 * step / x_ticks[-1], 2)
@@ -66,9 +70,10 @@ def lines(series: Mapping[str, Sequence[Point]], marked: float | None = None) ->
     return Lines(
         list(series),
         [[(across(step), down(value)) for step, value in points] for points in series.values()],
-        [(across(step), f"{step:,.0f}") for step in x_ticks],
+        [(across(step), f"{step:,g}") for step in x_ticks],
         [(down(value), f"{value:.{digits}f}") for value in y_ticks],
         None if marked is None else across(marked),
+        axis,
     )
 
 

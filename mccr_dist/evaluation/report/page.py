@@ -10,7 +10,12 @@ import jinja2
 from mccr_dist.evaluation.checks import Metrics
 from mccr_dist.evaluation.report.charts import Bars, Lines, bars, lines
 
-SYSTEMS = {"model": "This model", "without_item_item": "Without item-item", "popularity": "Popularity"}
+SYSTEMS = {
+    "model": "This model",
+    "without_item_item": "Without item-item",
+    "popularity": "Popularity",
+    "trending": "Trending",
+}
 _GROUPS = ("Most rated", "Often rated", "Less rated", "Long tail")
 _LOSSES = {"overall": "Overall", "criteria": "Criteria", "contrastive": "Contrastive"}
 _LONGEST_TEXT = 160
@@ -39,8 +44,7 @@ class Example:
     fallback: bool
 
 
-def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
-    """`metrics` is the content of metrics.json, with its checks."""
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("mccr_dist.evaluation.report", "templates"),
         autoescape=True,
@@ -49,13 +53,19 @@ def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"thousands": "{:,}".format, "counted": _counted, "duration": _duration, "visible": _visible}
+    return environment.get_template(name)
+
+
+def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
+    """`metrics` is the content of metrics.json, with its checks."""
     systems = metrics["validation"]["systems"]
-    return environment.get_template("report.html").render(
+    return template("report.html").render(
         metrics,
         failed=[name for name, check in metrics["checks"].items() if check["passed"] is False],
         systems={label: systems[name] for name, label in SYSTEMS.items() if name in systems},
         charts=_charts(metrics),
         examples=examples,
+        bar="trending" if "trending" in systems else "popularity",
     )
 
 
@@ -65,6 +75,12 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
     shown = [name for name in SYSTEMS if name in systems]
     accuracy = {"Recall@20": "recall@20", "NDCG@20": "ndcg@20"}
     leaning = (lists["criterion_amplification"] or {}).get("by_criterion", {})
+    dials = metrics["validation"].get("dials", {})
+
+    def along(dial: str, x: str, figures: dict[str, str], axis: str) -> Lines | None:
+        points = dials.get(dial, [])
+        series = {label: [(one[x], one[key]) for one in points if key in one] for label, key in figures.items()}
+        return lines(series, axis=axis)
 
     def unless_empty(legend: Sequence[str], rows: dict[str, list[float]], text: str) -> Bars | None:
         return bars(legend, rows, text) if any(rows.values()) else None
@@ -74,6 +90,13 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
             [SYSTEMS[name] for name in shown],
             {label: [systems[name][key] for name in shown] for label, key in accuracy.items()},
             "{:.4f}",
+        ),
+        "exposure": along("popularity", "arp@20", {"NDCG@20": "ndcg@20"}, "mean number of ratings of a listed item"),
+        "satisfaction": along(
+            "satisfaction",
+            "position",
+            {"NDCG@20 on likes": "ndcg@20", "NDCG@20 on top ratings": "top_ndcg@20", "Poor hits": "poor_hits@20"},
+            "lists.satisfaction",
         ),
         "loss": lines(
             {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mccr_dist.data.shards import GraphInfo
-from mccr_dist.graph.wiring import SIDES, Route, Side, Wiring
+from mccr_dist.graph.wiring import SIDES, Route, Side
 from mccr_dist.models.encoder import Embeddings, Encoder, State, mean
 from mccr_dist.models.mccr.mixing import mix
 from mccr_dist.models.mccr.settings import MccrSettings
@@ -38,8 +38,9 @@ class MccrEncoder(Encoder):
     def __init__(self, settings: MccrSettings, sizes: GraphInfo) -> None:
         super().__init__(settings, sizes)
         self.scored_criteria = criteria = len(sizes.criteria) if settings.criteria else 0
-        layers = (self.turns * settings.layers)[: settings.layers]
-        self.wiring = Wiring(layers, _routes(settings, criteria), criteria, settings.dislikes, settings.rating_weights)
+        depth = settings.layers or (1 if self.timed else 2)
+        layers = (self.turns * depth)[:depth]
+        self.wire(layers, _routes(settings, criteria), criteria, settings.rating_weights, settings.dislikes)
         views = self.wiring.routes["user"].views
         for side in self.learned:
             self.add_table(side, "global")
@@ -49,10 +50,10 @@ class MccrEncoder(Encoder):
         if settings.centre:  # each item's weight in the mean
             self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
         attends = self.scored_criteria > 1 and settings.attention == "softmax"
-        self.transforms = self.matrices(settings.layers) if settings.transform else None
-        self.attention = self.matrices(settings.layers, 2) if attends else None
+        self.transforms = self.matrices(depth) if settings.transform else None
+        self.attention = self.matrices(depth, 2) if attends else None
         gated = views > 1 and settings.gates
-        self.gates = nn.Parameter(torch.zeros(settings.layers, views - 1, settings.dim)) if gated else None
+        self.gates = nn.Parameter(torch.zeros(depth, views - 1, settings.dim)) if gated else None
 
     def start_from(self, likes: Tensor) -> None:
         super().start_from(likes)

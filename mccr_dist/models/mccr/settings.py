@@ -10,6 +10,8 @@ from mccr_dist.models.settings import ViewSettings
 class MccrSettings(ViewSettings):
     """The model. Each model has its own keys; these are MCCR's."""
 
+    layers: int | None = Field(default=None, ge=1, le=8)  # type: ignore[assignment]
+    """Rounds of message passing. By default 2; or 1 with `time`, where a second round overfits."""
     adjustment: Literal["backdoor", "none"] = "backdoor"
     """Weight criterion scores by the back-door factor."""
     gamma: float = Field(default=1, ge=0)

@@ -1,6 +1,6 @@
 """Training a graph encoder on the engine's workers, from new weights or from the published ones."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, cast
 
 import torch
@@ -19,14 +19,20 @@ from mccr_dist.pipeline.model_store import PREFIXES, ModelStore
 from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.store.formats import from_stored
 from mccr_dist.store.publishing import published
+from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.memory import GIB, require_memory
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import TrainingTask, micro_batches
 
+COLD_GROWTH = 1.25
+
 
 @dataclass(frozen=True)
 class Initializer:
-    """The weights that training starts from: new ones, or those of `source` before its refit."""
+    """The weights that training starts from: new ones, or those of `source`.
+
+    A warm selection goes on from the selected model, which has seen no validation row, and its refit from the final.
+    """
 
     job: Job
     graph: GraphStore
@@ -36,15 +42,20 @@ class Initializer:
     def model(self) -> GraphModel:
         return cast(GraphModel, model_of(self.job.model))
 
-    def __call__(self) -> tuple[Encoder, Progress]:
+    def __call__(self, refit: bool = False) -> tuple[Encoder, Progress]:
         job, source = self.job, self.source
         if source is None:
             encoder = self.model.new(self.graph.info, job.seed)
-            encoder.start_from(torch.tensor(self.graph.item_degrees(False), dtype=torch.float32))
-            return encoder, Progress(job.train.max_steps)
+            encoder.start_from(torch.tensor(self.graph.item_degrees(refit), dtype=torch.float32))
+            # A window's validation is noisy, and an early model that wins by luck would cut the refit short.
+            first = min(job.train.min_steps, job.train.max_steps) * encoder.timed
+            return encoder, Progress(
+                job.train.max_steps, cold_ratings=sum(self.graph.info.shard_ratings), first_eligible=first
+            )
         info = source.info()
-        weights = self.model.carried_over(source.weights("selected", info), source.graph, self.graph, job.seed)
-        progress = Progress.warm(job.train, source.run.id, info.training["cold_steps"])
+        stored = source.weights("final" if refit else "selected", info)
+        weights = self.model.carried_over(stored, source.graph, self.graph, job.seed)
+        progress = from_stored(Progress, info.training).warm(job.train, source.run.id)
         return self.model.trained(weights, self.graph.info), progress
 
 
@@ -74,11 +85,15 @@ def warm_source(context: Context) -> ModelStore | None:
         return None
     reason: str | None = "no run is published yet"
     try:
-        if (run := published(context.run.output)) is not None:
+        if (run := _source_run(context)) is not None:
             source, changed = ModelStore(run), context.job.split_change(stored_job(run))
             reason = f"the {changed} has changed" if changed else incompatibility(source, context)
+            if reason is None and (due := _cold_start_due(source, context)):
+                context.emit(Notice(f"starting cold, as is due {due}"))
+                return None
             if reason is None:
-                source.weights("selected", source.info())
+                for which in PREFIXES:
+                    source.weights(which, source.info())
                 context.emit(Notice(f"warm start from run {run.id}"))
                 return source
     except (DamagedFile, InputError) as error:
@@ -87,14 +102,38 @@ def warm_source(context: Context) -> ModelStore | None:
     return None
 
 
+def _source_run(context: Context) -> RunFolder | None:
+    """A run that is resumed keeps to the source that it began with, whatever has been published since."""
+    if (notes := Checkpoints(context.run / "checkpoints").newest_notes()) is None:
+        return published(context.run.output)
+    began_with = notes["progress"]["warm_from"]
+    return RunFolder(context.run.output, began_with) if began_with else None
+
+
+def _cold_start_due(source: ModelStore, context: Context) -> str | None:
+    last, most = from_stored(Progress, source.info().training), context.job.train.max_warm_runs
+    if most and last.warm_runs >= most:
+        return f"after {last.warm_runs} warm starts"
+    if most and sum(context.graph.info.shard_ratings) > COLD_GROWTH * last.cold_ratings > 0:
+        return "now that the ratings have grown by a quarter"
+    return None
+
+
 def incompatibility(source: ModelStore, context: Context) -> str | None:
     """Why a stored model cannot be carried over to this run's graph and settings; None where it can."""
     old, new = source.graph.info, context.graph.info
     if old.views != new.views:
         return f"its criteria are {old.criteria}, and now they are {new.criteria}"
+    kinds = (
+        old.summary.get("split", stored_job(source.run).split.kind),
+        new.summary.get("split", context.job.split.kind),
+    )
+    if kinds[0] != kinds[1]:
+        return f"its split was of kind {kinds[0]}, and now it is {kinds[1]}"
 
-    def shapes(model: Model) -> tuple[Any, ...]:
-        tensors = model.blank(old).state_dict() if isinstance(model, GraphModel) else {}
+    def shapes(model: Model, timed: bool) -> tuple[Any, ...]:
+        tensors = model.blank(replace(old, timed=timed)).state_dict() if isinstance(model, GraphModel) else {}
         return type(model), {name: tensor.shape for name, tensor in tensors.items()}
 
-    return None if shapes(source.info().model) == shapes(model_of(context.job.model)) else "its model has another shape"
+    same = shapes(source.info().model, old.timed) == shapes(model_of(context.job.model), new.timed)
+    return None if same else "its model has another shape"

@@ -14,6 +14,7 @@ from mccr_dist import columns, ratings
 from mccr_dist.config.data import Threshold
 from mccr_dist.data import splits, views
 from mccr_dist.data.shards import GraphInfo
+from mccr_dist.data.timeline import Timeline, add_entries
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.events import Notice, RowsRead
 from mccr_dist.pipeline.context import Context
@@ -21,6 +22,7 @@ from mccr_dist.pipeline.reading import Reading
 from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
 from mccr_dist.pipeline.stages.prepare_tasks import COUNT, ShardCounts
+from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan
 from mccr_dist.store.formats import write_manifest
 
 SHARD_RATINGS = 400_000
@@ -28,6 +30,8 @@ SHARD_RATINGS = 400_000
 # Past this number, the rows are first gathered by spans of shards.
 REGROUP_SHARDS = 256
 SPAN_SHARDS = 32
+# A time may be this far ahead of the clock, since a local time is often taken for UTC.
+CLOCK_SLACK_SECONDS = 86_400
 
 
 def shard_count(rows: int) -> int:
@@ -62,38 +66,43 @@ class _Counted:
 def prepare(context: Context) -> None:
     started, reading = time.perf_counter(), context.reading
     assert reading is not None
-    job, run, engine = context.job, context.run, context.engine
+    run, engine = context.run, context.engine
     run.remove(PREPARE.files, "scratch/")
     run.remove(PREPARE.files, "rejected/")
-    counted, scales, summary = _read_and_clean(context, reading)
-    pruned, turn = _apply_minimum_counts(context, counted)
+    latest = int(time.time()) + CLOCK_SLACK_SECONDS
+    counted, scales, summary = _read_and_clean(context, reading, latest)
+    pruned, turn = _apply_minimum_counts(context, counted, latest)
     shards = range(len(counted.shards))
 
-    sketches = [shard.times for shard in pruned.shards]
-    cut_time = splits.cut_time(sketches, job.split.share) if job.split.kind == "time" else 0
-    ids = pruned.items[columns.ITEM].combine_chunks()
-    splitter = splits.Splitter(job.split, job.split_seed, ids, pruned.items[COUNT].to_numpy(), cut_time)
-    histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
-    counts = np.zeros(len(ids), np.int64)
-    for part, found in engine.map(tasks.count_training, shards, run, turn, splitter, list(histograms)):
-        counts[pc.index_in(part[columns.ITEM], ids).to_numpy()] += part[COUNT].to_numpy()
-        histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
-    items = _named(pruned.items.take(np.argsort(-counts, kind="stable")), reading.names)
+    split = _split(context, reading, pruned, turn, latest)
+    splitter, histograms, ends = split.splitter, split.histograms, split.ends
+    items = _named(pruned.items.take(np.argsort(-split.weights, kind="stable")), reading.names)
     cuts = {view: _cut(rule, scales[view], histograms.get(view)) for view, rule in reading.thresholds.items()}
 
     overall = scales[columns.OVERALL]
-    shared = (run, turn, splitter, items[columns.ITEM].combine_chunks(), cuts, overall.high - overall.low)
+    shared = (run, turn, splitter, items[columns.ITEM].combine_chunks(), cuts, overall, ends)
     degrees = np.zeros((2, len(items), len(cuts) + 1), np.int32)
     users, roles, distribution = [], [], np.zeros(len(cuts) - 1)
+    entries: list[tuple[np.ndarray, np.ndarray]] = []
     for written in engine.map(tasks.write_shard, shards, *shared):
         degrees[:, written.items] += written.degrees
         distribution += written.distribution_sum
         users.append(written.users)
         roles.append(written.roles)
+        if written.entries is not None:
+            entries = [*entries, written.entries] if len(entries) < 16 else [add_entries([*entries, written.entries])]
     _require_likes(degrees[:, :, 0].sum(1), cuts[columns.OVERALL])
     context.graph.write_items(items, *degrees)
+    if ends is not None:
+        keys, counts = add_entries(entries)
+        period, item = (keys >> 32).astype(np.int16), keys.astype(np.int32)
+        training = np.searchsorted(ends, [splitter.cut_time], "right")
+        context.graph.write_timeline(Timeline(ends, training, period, item, counts[:, :-1], counts[:, -1]))
+    summary["warnings"] += split.warnings
 
     summary |= {
+        "split": splitter.settings.kind,
+        "times": split.times,
         "below_minimum": counted.ratings - pruned.ratings,
         "ratings": pruned.ratings,
         "users": sum(users),
@@ -115,15 +124,59 @@ def prepare(context: Context) -> None:
         item_type=str(reading.plan.item_type),
         mean_distribution=(distribution / sum(users)).tolist(),
         summary=summary,
+        timed=ends is not None,
+        valued=True,
         seconds=time.perf_counter() - started,
     )
     write_manifest(context.graph.manifest, asdict(info))
 
 
-def _read_and_clean(context: Context, reading: Reading) -> tuple[_Counted, dict[str, ratings.Scale], dict[str, Any]]:
+@dataclass(frozen=True)
+class _Split:
+    """A split of a settled kind. Items are indexed by falling `weights`, and `ends` are None unless it goes by time."""
+
+    splitter: splits.Splitter
+    weights: np.ndarray
+    histograms: dict[str, Counter[float]]
+    ends: np.ndarray | None
+    times: dict[str, Any] | None
+    warnings: list[str]
+
+
+def _split(context: Context, reading: Reading, counted: _Counted, turn: int, latest: int, obstacle: str = "") -> _Split:
+    """`auto` goes by time, unless there is an `obstacle`."""
+    settings, ids = context.job.split, counted.items[columns.ITEM].combine_chunks()
+    plan = TimePlan.of([shard.times for shard in counted.shards], settings)
+    obstacle, ends, warnings = obstacle or (plan and plan.obstacle) or "", None, []
+    kind = settings.kind if settings.kind != "auto" else "time" if plan and not obstacle else "random"
+    if plan and kind == "time":
+        ends, warnings = None if obstacle else plan.ends, plan.warnings
+    if obstacle and settings.kind in ("auto", "time"):
+        warnings.append(f"the times cannot be learned from, since {obstacle}; the split is of kind {kind}")
+    resolved, cut = settings.model_copy(update={"kind": kind}), plan.cut if plan else 0
+    splitter = splits.Splitter(resolved, context.job.split_seed, ids, counted.items[COUNT].to_numpy(), latest, cut)
+
+    histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
+    sums = np.zeros((len(ids), 4))
+    shared = (context.run, turn, splitter, list(histograms), ends)
+    for items, part, found in context.engine.map(tasks.count_training, range(len(counted.shards)), *shared):
+        sums[items] += part
+        histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
+    training, validation, returning, recent = sums.T
+    if ends is not None and returning[training > 0].sum() < LEAST_RETURNING_SHARE * validation.sum():
+        obstacle = "hardly any of the newest ratings are of a user and an item that were seen before"
+        return _split(context, reading, counted, turn, latest, obstacle)
+    times = plan.summary if plan else None
+    return _Split(splitter, training if ends is None else recent, histograms, ends, times, warnings)
+
+
+def _read_and_clean(
+    context: Context, reading: Reading, latest: int
+) -> tuple[_Counted, dict[str, ratings.Scale], dict[str, Any]]:
     job, run, plan = context.job, context.run, reading.plan
     tally, reasons, staged = ratings.Tally(), Counter[str](), []
-    for piece in context.engine.map(tasks.stage_piece, list(enumerate(plan.pieces)), run, plan, reading.given):
+    pieces = list(enumerate(plan.pieces))
+    for piece in context.engine.map(tasks.stage_piece, pieces, run, plan, reading.given, job.split.before):
         tally, reasons = tally + piece.tally, reasons + piece.reasons
         staged += piece.staged
     scales = ratings.resolve_scales(plan, tally)
@@ -131,7 +184,8 @@ def _read_and_clean(context: Context, reading: Reading) -> tuple[_Counted, dict[
     if shards > REGROUP_SHARDS:
         spans = [range(first, min(first + SPAN_SHARDS, shards)) for first in range(0, shards, SPAN_SHARDS)]
         staged = [file for files in context.engine.map(tasks.regroup, spans, run, staged, shards) for file in files]
-    counted = _Counted.of(context.engine.map(tasks.clean_shard, range(shards), run, plan, scales, staged, shards))
+    shared = (run, plan, scales, staged, shards, latest)
+    counted = _Counted.of(context.engine.map(tasks.clean_shard, range(shards), *shared))
     reasons = sum((shard.reasons for shard in counted.shards), reasons)
     duplicates = sum(shard.duplicates for shard in counted.shards)
     context.emit(RowsRead(tally.rows, reasons.total(), duplicates))
@@ -156,13 +210,13 @@ def _read_and_clean(context: Context, reading: Reading) -> tuple[_Counted, dict[
     return counted, scales, summary
 
 
-def _apply_minimum_counts(context: Context, counted: _Counted) -> tuple[_Counted, int]:
+def _apply_minimum_counts(context: Context, counted: _Counted, latest: int) -> tuple[_Counted, int]:
     """Drop rare items and users in turns, until a turn drops nothing."""
     split, turn, settled = context.job.split, 0, False
     while max(split.min_user_ratings, split.min_item_ratings) > 1 and not settled:
         turn += 1
         items = counted.items.filter(pc.field(COUNT) >= split.min_item_ratings)[columns.ITEM].combine_chunks()
-        shared = (context.run, turn, items, split.min_user_ratings)
+        shared = (context.run, turn, items, split.min_user_ratings, latest)
         pruned = _Counted.of(context.engine.map(tasks.prune_shard, range(len(counted.shards)), *shared))
         settled, counted = pruned.ratings == counted.ratings, pruned
     if not counted.ratings:

@@ -13,11 +13,14 @@ from mccr_dist.data import splits, views
 from mccr_dist.data.ids import encode, hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.splits import GIVEN, TRAINING, UNUSED, USER_HASH, VALIDATION, Splitter
+from mccr_dist.data.timeline import POINTS
 from mccr_dist.ratings import Piece, ReadPlan, Scale, Tally, clean, count_reasons, read_piece
 from mccr_dist.store.formats import read_table, write_table
 from mccr_dist.store.runs import RunFolder
 
 COUNT = "count"
+# How often a rating's weight halves from the newest to the oldest, when items are put in order.
+_HALVINGS = 5
 _GROUP_ROWS = 1 << 14
 # A third of the time of Parquet's defaults, to write and to read, for files that are little larger.
 _SCRATCH = {"use_dictionary": False, "compression": "lz4", "write_statistics": False}
@@ -38,7 +41,9 @@ class PieceRead:
     staged: list[Staged]
 
 
-def stage_piece(numbered: tuple[int, Piece], run: RunFolder, plan: ReadPlan, given: set[str]) -> PieceRead:
+def stage_piece(
+    numbered: tuple[int, Piece], run: RunFolder, plan: ReadPlan, given: set[str], before: int | None
+) -> PieceRead:
     """Read a piece of the input. `given` names the files that hold validation ratings."""
     number, piece = numbered
     is_given = plan.files[piece.file].source.location.uri in given
@@ -48,6 +53,8 @@ def stage_piece(numbered: tuple[int, Piece], run: RunFolder, plan: ReadPlan, giv
         reasons += _keep_rejects(run, f"{number:05}-{index:05}", batch.rejects)
         table = batch.table.append_column(USER_HASH, pa.array(hash_ids(batch.table[columns.USER])))
         table = table.append_column(GIVEN, pa.array(np.full(len(table), is_given)))
+        if before is not None:
+            table = table.filter(pc.fill_null(pc.less(table[columns.TIME], before), True))
         staged.append(_stage(run, f"scratch/read-{number:05}-{index:05}.parquet", table))
     return PieceRead(tally, reasons, staged)
 
@@ -88,53 +95,68 @@ class ShardCounts:
     items: pa.Table
     users: int
     heaviest: tuple[int, str]
-    times: tuple[np.ndarray, int]
+    times: splits.TimeSketch
     duplicates: int = 0
     dropped: int = 0
     reasons: Counter[str] = field(default_factory=Counter)
 
 
 def clean_shard(
-    index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int
+    index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int, latest: int
 ) -> ShardCounts:
     cleaned = clean(_gather(run, staged, range(index, index + 1), shards), plan, scales)
     write_table(run / _rows_name(index, 0), cleaned.table, **_SCRATCH)
     reasons = _keep_rejects(run, f"{index:05}", cleaned.rejects)
-    return ShardCounts(*_count(cleaned.table), cleaned.duplicates, cleaned.dropped, reasons)
+    return ShardCounts(*_count(cleaned.table, latest), cleaned.duplicates, cleaned.dropped, reasons)
 
 
-def prune_shard(index: int, run: RunFolder, turn: int, items: pa.Array, least: int) -> ShardCounts:
+def prune_shard(index: int, run: RunFolder, turn: int, items: pa.Array, least: int, latest: int) -> ShardCounts:
     """Keep the rows of these items, and of the users who then still have `least`."""
     table = read_table(run / _rows_name(index, turn - 1))
     table = table.filter(pc.is_in(table[columns.ITEM], items))
     _, users = encode(table[columns.USER])
     table = table.filter(np.bincount(users)[users] >= least)
     write_table(run / _rows_name(index, turn), table, **_SCRATCH)
-    return ShardCounts(*_count(table))
+    return ShardCounts(*_count(table, latest))
 
 
 def count_training(
-    index: int, run: RunFolder, turn: int, splitter: Splitter, median_views: list[str]
-) -> tuple[pa.Table, dict[str, Counter[float]]]:
-    """Each item's training count, and the training values of the views that are cut at their median."""
+    index: int, run: RunFolder, turn: int, splitter: Splitter, median_views: list[str], ends: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, dict[str, Counter[float]]]:
+    """A shard's items, their sums [items, 4], and the training values of the views that are cut at their median.
+
+    The sums are of the training rows, the validation rows, those of them whose user has trained, and all by recency.
+    """
     table = read_table(run / _rows_name(index, turn))
-    table = table.filter(splitter.roles(table) == TRAINING)
+    roles, (ids, users) = splitter.roles(table), encode(table[columns.USER])
+    training, validation = roles == TRAINING, roles == VALIDATION
+    returning = validation & (np.bincount(users[training], minlength=len(ids))[users] > 0)
+    recent = np.zeros(len(table))
+    if ends is not None:
+        recent = np.exp2(np.searchsorted(ends, splits.times(table, splitter.latest)) / len(ends) * _HALVINGS)
+    items, places = np.unique(pc.index_in(table[columns.ITEM], splitter.items).to_numpy(), return_inverse=True)
+    sums = [np.bincount(places, weights, len(items)) for weights in (training, validation, returning, recent)]
+    table = table.filter(training)
     histograms = {
         view: Counter({row["values"]: row["counts"] for row in pc.value_counts(table[view].drop_null()).to_pylist()})
         for view in median_views
     }
-    return _item_counts(table), histograms
+    return items, np.stack(sums, axis=1), histograms
 
 
 @dataclass(frozen=True)
 class ShardWritten:
-    """`degrees` [2, items, views + 1] are this shard's part of those of its `items`, without validation and with."""
+    """`degrees` [2, items, views + 1] are this shard's part of those of its `items`, without validation and with.
+
+    `entries` are its part of the timeline, keyed by period and item: the counts, and then the points.
+    """
 
     users: int
     roles: np.ndarray
     distribution_sum: np.ndarray
     items: np.ndarray
     degrees: np.ndarray
+    entries: tuple[np.ndarray, np.ndarray] | None
 
 
 def write_shard(
@@ -144,7 +166,8 @@ def write_shard(
     splitter: Splitter,
     items: pa.Array,
     cuts: dict[str, views.Cut],
-    overall_span: float,
+    overall: Scale,
+    ends: np.ndarray | None,
 ) -> ShardWritten:
     table = read_table(run / _rows_name(index, turn))
     ids, codes = encode(table[columns.USER])
@@ -157,14 +180,29 @@ def write_shard(
     values = [table[view].to_numpy()[order] for view in cuts]
     training = role == TRAINING
     masks = views.view_masks(values, list(cuts.values()), user, training)
-    lift = np.nan_to_num(values[0] - views.user_means(values[0], user, training)) / np.float32(overall_span or 1)
+    span = np.float32(overall.high - overall.low or 1)
+    lift = np.nan_to_num(values[0] - views.user_means(values[0], user, training)) / span
     distribution = views.criterion_distribution(views.degrees(user[training], masks[training], len(ids), len(cuts)))
-    GraphStore(run / "graph").write_shard(index, Shard(user, item, masks, role, lift, distribution), ids.take(by_hash))
+    weighted = columns.WEIGHT in table.column_names and columns.WEIGHT not in cuts
+    weight = table[columns.WEIGHT].to_numpy()[order] if weighted else None
+    dated = table[columns.TIME].null_count < len(table) or ends is not None
+    time = splits.times(table, splitter.latest)[order] if dated else None
+    shard = Shard(
+        user, item, masks, role, lift, distribution, time, np.stack(values, axis=1).astype(np.float32), weight
+    )
+    GraphStore(run / "graph").write_shard(index, shard, ids.take(by_hash))
+
+    entries = None
+    if ends is not None and time is not None:
+        used = role != UNUSED
+        keys, places = np.unique(np.searchsorted(ends, time[used]) << 32 | item[used], return_inverse=True)
+        points = np.bincount(places, np.rint(POINTS * np.nan_to_num((values[0][used] - overall.low) / span, nan=0.5)))
+        entries = keys, np.column_stack([views.degrees(places, masks[used], len(keys), len(cuts)), points])
 
     present, local = np.unique(item, return_inverse=True)
     degrees = [views.degrees(local[rows], masks[rows], len(present), len(cuts)) for rows in (training, role != UNUSED)]
     roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
-    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), present, np.stack(degrees))
+    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), present, np.stack(degrees), entries)
 
 
 def merge_item_counts(tables: list[pa.Table]) -> pa.Table:
@@ -181,11 +219,11 @@ def _item_counts(table: pa.Table) -> pa.Table:
     return merge_item_counts([table.select(kept).append_column(COUNT, pa.array(np.ones(len(table), np.int64)))])
 
 
-def _count(table: pa.Table) -> tuple[pa.Table, int, tuple[int, str], tuple[np.ndarray, int]]:
+def _count(table: pa.Table, latest: int) -> tuple[pa.Table, int, tuple[int, str], splits.TimeSketch]:
     ids, users = encode(table[columns.USER])
     counts = np.bincount(users)
     heaviest = (int(counts.max()), ids[int(counts.argmax())].as_py()) if len(ids) else (0, "")
-    return _item_counts(table), len(ids), heaviest, splits.time_sketch(table)
+    return _item_counts(table), len(ids), heaviest, splits.TimeSketch.of(table, latest)
 
 
 def _rows_name(index: int, turn: int) -> str:

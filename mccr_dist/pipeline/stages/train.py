@@ -1,4 +1,4 @@
-"""The train stage: the job's model, fitted or carried over, and then the item-item model and its weight."""
+"""The train stage: the job's model, fitted or carried over, then the predicted ratings and the item-item model."""
 
 import time
 from collections.abc import Sequence
@@ -7,12 +7,15 @@ from dataclasses import asdict, replace
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Fitted
 from mccr_dist.models.registry import model_of
+from mccr_dist.models.trending import best_half_life
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.pipeline.scoring import measure, plain_ranker
 from mccr_dist.pipeline.stages.encoder_training import incompatibility, train_encoder, warm_source
-from mccr_dist.pipeline.stages.item_item import with_item_item
+from mccr_dist.pipeline.stages.item_item import blended
+from mccr_dist.pipeline.stages.rating_models import fit_rating_models
 from mccr_dist.ranking.scorer import Scorer
+from mccr_dist.store.formats import from_stored
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.progress import Progress
 
@@ -26,9 +29,9 @@ class _Fitting:
         self._context = context
 
     def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
-        data = self.datasets["selected"]
+        data, most = self.datasets["selected"], self._context.job.evaluation.max_users
         rankers = {index: plain_ranker(scorer, data) for index, scorer in enumerate(scorers)}
-        return [tally.ndcg for tally in measure(rankers, data, self._context.job.evaluation.max_users).values()]
+        return [tally.ndcg for tally in measure(rankers, data, most).values()]
 
     def train_encoder(self) -> Fitted:
         self.source = warm_source(self._context)
@@ -43,12 +46,17 @@ def train(context: Context) -> None:
     files: dict[str, str] = {}
     for which in context.kept:
         files |= models.write(which, fitted.weights.pop(which))
+    if context.graph.info.valued:
+        for which, ratings in zip(context.kept, fit_rating_models(context, context.kept), strict=True):
+            files |= models.write(f"ratings-{which}", asdict(ratings))
     notes = asdict(Progress(0)) | fitted.notes
     if context.refreshes:
         notes["refreshed_from"] = context.refreshes
     info = ModelInfo(job.model.model_dump(mode="json"), files, notes["step"], 0, notes, 0)
-    if job.item_item.enabled and "item_item" in model.sections:
-        info = with_item_item(context, info, fitting.source)
+    if context.graph.info.timed:
+        info = replace(info, trending_half_life=best_half_life(fitting))
+    if "item_item" in model.sections:
+        info = blended(context, info, fitting.source)
     models.commit(replace(info, seconds=time.perf_counter() - started))
 
 
@@ -62,4 +70,4 @@ def _carried_over(context: Context, source: ModelStore) -> Fitted | None:
         if moved is None:
             return None
         weights[which] = moved
-    return Fitted(weights, {"cold_steps": info.training["cold_steps"]})
+    return Fitted(weights, asdict(from_stored(Progress, info.training).carried_on()))

@@ -1,0 +1,62 @@
+"""Exposure: how much an item is being picked up anyway. Trained beside taste, it leaves taste to explain the rest."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mccr_dist.data.features import ITEM_FEATURES, USER_FEATURES, ItemState
+from mccr_dist.graph.wiring import Side
+from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
+
+HIDDEN = 16
+# Far below any score, for an item that nobody has rated yet.
+_UNRATED = -100.0
+
+
+class Exposure(nn.Module):
+    """A dot product of an item's features, with a hidden layer over them, and weights that follow from the user's.
+
+    So a newcomer may follow the all-time favourites, and a regular this week's releases.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.item_hidden = nn.Linear(ITEM_FEATURES, HIDDEN)
+        self.user_hidden = nn.Linear(USER_FEATURES, HIDDEN)
+        self.user_weights = nn.Linear(HIDDEN, ITEM_FEATURES + HIDDEN)
+        with torch.no_grad():  # it starts as the log of a recent count, for everyone
+            self.user_weights.weight.zero_()
+            self.user_weights.bias.zero_()[1:4] = 2 / 3
+
+    def forward(self, side: Side, features: Tensor) -> Tensor:
+        if side == "user":
+            return self.user_weights(self.user_hidden(features).tanh())
+        return torch.cat([features, self.item_hidden(features).tanh()], dim=1)
+
+
+@dataclass(eq=False)
+class ExposureScorer(Scorer):
+    """Exposure as it is now, from the newest ratings of the graph at hand."""
+
+    module: Exposure
+    items: Tensor
+    offset: Tensor
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, module: Exposure, state: ItemState) -> "ExposureScorer":
+        device = module.item_hidden.weight.device
+        offset = torch.from_numpy(np.where(state.ratings > 0, 0, _UNRATED).astype(np.float32))
+        return cls(module, module("item", torch.from_numpy(state.features).to(device)), offset.to(device))
+
+    @torch.no_grad()
+    def score(self, users: UserBatch, view: int = 0) -> Scores:
+        if self not in users.memo:
+            visible, now = users.shard.visible(users.with_validation), users.graph.timeline.now(users.with_validation)
+            features = torch.from_numpy(users.history.user_features(visible, now))
+            users.memo[self] = self.module("user", features.to(self.items.device))
+        rows = torch.from_numpy(users.rows).to(self.items.device)
+        return Scores(functional.embedding(rows, users.memo[self]), self.items, self.offset)

@@ -1,0 +1,206 @@
+"""Predicted ratings, for the overall and every criterion at once.
+
+In each column's standard deviations, a rating is an item's effect, plus a user's, plus a match of factors that all
+columns share. A node's effects are shrunk together, by their covariance, so a column with few ratings borrows from the
+others. Only the items' side is stored: a user's is worked out from their ratings, so new users need no training.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.jit import cached_fast_jit
+from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
+
+FACTORS = 8
+SWEEPS = 8
+FACTOR_RIDGE = 14.0
+# The baseline shrinks each effect by itself, as if it had this many more ratings at the mean.
+BASELINE_RIDGE = 5.0
+_SOLVED_CELLS = 1 << 22
+
+
+@dataclass(eq=False)
+class RatingModel(Scorer):
+    """Its raw scores are in standard deviations from each column's mean, and `link` gives the column's own scale.
+
+    Attributes:
+        scale: [4, views]: each column's mean, standard deviation, lowest and highest value.
+        effects, factors: The items', [items, views] and [items, FACTORS].
+        user_prior, noise: [views, views], the covariances of the users' effects and of what is left unexplained.
+    """
+
+    scale: np.ndarray
+    effects: np.ndarray
+    factors: np.ndarray
+    user_prior: np.ndarray
+    noise: np.ndarray
+
+    def score(self, users: UserBatch, view: int = 0) -> Scores:
+        effects, factors = self._users(users)
+        own = np.column_stack([factors[users.rows] * self.loadings[view], effects[users.rows, view]])
+        items = np.column_stack([self.factors, np.ones(len(self.factors))])
+        return Scores(*(torch.tensor(array, dtype=torch.float32) for array in (own, items, self.effects[:, view])))
+
+    def link(self, raw: Tensor, view: int = 0) -> Tensor:
+        mean, deviation, low, high = self.scale[:, view].tolist()
+        return (mean + deviation * raw).clamp(low, high)
+
+    def predict(self, batch: UserBatch, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """[views, pairs] on each column's own scale, for users by their row in the batch's shard."""
+        effects, factors = self._users(batch)
+        match = np.einsum("ij,ij->i", factors[users], self.factors[items])[:, None] * self.loadings
+        mean, deviation, low, high = self.scale
+        return np.clip(mean + deviation * (effects[users] + self.effects[items] + match), low, high).T
+
+    def _users(self, users: UserBatch) -> tuple[np.ndarray, np.ndarray]:
+        if self not in users.memo:
+            users.memo[self] = self.fit_users(_Ratings.of(users.shard, users.with_validation, self.scale))[:2]
+        return users.memo[self]
+
+    @property
+    def loadings(self) -> np.ndarray:
+        """How strongly the match shows in each column, by how that column's residual goes with the others'."""
+        shared = np.maximum(self.noise.mean(1), 1e-9)
+        return shared / shared.max()
+
+    def fit_users(self, ratings: "_Ratings") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A shard's users' effects and factors, and the sum of the effects' second moments."""
+        residual = ratings.values - self.effects[ratings.item]
+        effects, moments = _shrink(*ratings.totals(ratings.by_user, residual), self.user_prior, self.noise)
+        target = ratings.shared(residual - effects[ratings.user], self.loadings)
+        equations = _normal_equations(ratings.user, ratings.item, self.factors, target, len(effects))
+        return effects, _solve(equations), moments
+
+
+@dataclass(frozen=True)
+class _Ratings:
+    """A shard's visible ratings in standard deviations, with 0 wherever one is not `known`."""
+
+    user: np.ndarray
+    item: np.ndarray
+    values: np.ndarray
+    known: np.ndarray
+    by_user: scipy.sparse.csc_matrix
+
+    @classmethod
+    def of(cls, shard: Shard, with_validation: bool, scale: np.ndarray) -> "_Ratings":
+        assert shard.values is not None
+        visible = shard.visible(with_validation)
+        mean, deviation = scale[:2].astype(np.float32)
+        values, user = (shard.values[visible] - mean) / np.where(deviation > 0, deviation, 1), shard.user[visible]
+        known = (~np.isnan(values)).astype(np.float32)
+        return cls(user, shard.item[visible], np.nan_to_num(values), known, _membership(user, shard.users))
+
+    def totals(self, members: scipy.sparse.csc_matrix, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each node's sum and count of residuals, by column."""
+        return members @ (residual * self.known), members @ self.known
+
+    def shared(self, residual: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+        """The match that best explains each rating's residuals."""
+        return (residual * self.known) @ loadings / np.maximum(self.known @ loadings**2, 0.25)
+
+
+def fit_ratings(
+    graph: GraphStore, with_validation: bool, run: Callable[..., Iterator[Any]], baseline: bool = False
+) -> RatingModel:
+    """Alternating least squares. In each sweep, `run` has every shard fit its users and sum what they say of the items.
+
+    The `baseline` is a mean and two effects for each column by itself.
+    """
+    views, shards = len(graph.info.views), range(graph.info.shards)
+
+    def total(task: Callable[..., tuple[np.ndarray, ...]], *shared: Any) -> tuple[np.ndarray, ...]:
+        parts = run(task, shards, graph, with_validation, *shared)
+        return reduce(lambda sums, part: tuple(map(np.add, sums, part)), parts)
+
+    count, first, second = total(_moments)
+    mean, limits = first / np.maximum(count, 1), graph.info.summary["views"].values()
+    deviation = np.sqrt(np.maximum(second / np.maximum(count, 1) - mean**2, 0))
+    deviation[deviation < 1e-6 * np.abs(mean)] = 0
+    scale = np.array([mean, deviation, [one["low"] for one in limits], [one["high"] for one in limits]])
+    width = 0 if baseline or not deviation.any() else FACTORS
+    factors = np.random.default_rng(0).normal(0, 0.2, (graph.info.items, width)).astype(np.float32)
+    item_prior, effects = np.eye(views) / BASELINE_RIDGE, np.zeros((len(factors), views), np.float32)
+    model = RatingModel(scale, effects, factors, item_prior, np.eye(views))
+    for _ in range(SWEEPS if width else 3 * deviation.any()):
+        sums, counts, equations, user_moments, squares, pairs = total(_sweep, model)
+        effects, item_moments = _shrink(sums, counts, item_prior, model.noise)
+        model = replace(model, effects=effects, factors=_solve(equations))
+        if not baseline:
+            item_prior = _covariance(item_moments / len(effects))
+            user_prior, noise = user_moments / graph.info.users, squares / np.maximum(pairs, 1)
+            model = replace(model, user_prior=_covariance(user_prior), noise=_covariance(noise))
+    return model
+
+
+def _moments(index: int, graph: GraphStore, with_validation: bool) -> tuple[np.ndarray, ...]:
+    shard = graph.shard(index)
+    assert shard.values is not None
+    values = shard.values[shard.visible(with_validation)].astype(np.float64)
+    return np.count_nonzero(~np.isnan(values), axis=0), np.nansum(values, 0), np.nansum(values**2, 0)
+
+
+def _sweep(index: int, graph: GraphStore, with_validation: bool, model: RatingModel) -> tuple[np.ndarray, ...]:
+    ratings, loadings = _Ratings.of(graph.shard(index), with_validation, model.scale), model.loadings.astype("f4")
+    effects, factors, moments = model.fit_users(ratings)
+    match = np.einsum("ij,ij->i", factors[ratings.user], model.factors[ratings.item])[:, None] * loadings
+    unexplained, items = ratings.values - effects[ratings.user], graph.info.items
+    residual = (unexplained - model.effects[ratings.item]) * ratings.known
+    equations = _normal_equations(ratings.item, ratings.user, factors, ratings.shared(residual, loadings), items)
+    totals = ratings.totals(_membership(ratings.item, items), unexplained - match)
+    return *totals, equations, moments, (residual.T @ residual).astype(float), ratings.known.T @ ratings.known
+
+
+def _membership(nodes: np.ndarray, count: int) -> scipy.sparse.csc_matrix:
+    ones = np.ones(len(nodes), np.float32)
+    return scipy.sparse.csc_matrix((ones, nodes, np.arange(len(nodes) + 1)), shape=(count, len(nodes)))
+
+
+def _shrink(
+    sums: np.ndarray, counts: np.ndarray, prior: np.ndarray, noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes' posterior means under a normal prior, and the sum of their posterior second moments."""
+    effects, moments = np.zeros(sums.shape, np.float32), np.zeros_like(prior)
+    size, counts = max(_SOLVED_CELLS // prior.size, 1), np.maximum(counts, 1e-6)
+    for block in (slice(start, start + size) for start in range(0, len(sums), size)):
+        errors = noise / np.maximum(counts[block, :, None], counts[block, None, :])
+        errors[:, *np.diag_indices(len(prior))] += 1e6 * (counts[block] < 1)  # an unrated column says nothing
+        gains = prior @ np.linalg.inv(prior + errors)
+        effects[block] = np.einsum("nij,nj->ni", gains, sums[block] / counts[block])
+        moments += effects[block].T @ effects[block] + len(gains) * prior - gains.sum(0) @ prior
+    return effects, moments
+
+
+def _covariance(estimate: np.ndarray) -> np.ndarray:
+    """The nearest matrix that can be inverted. Missing ratings and constant columns may leave one that cannot."""
+    values, vectors = np.linalg.eigh((estimate + estimate.T) / 2)
+    return (vectors * np.maximum(values, 1e-4)) @ vectors.T
+
+
+def _solve(equations: np.ndarray) -> np.ndarray:
+    ridge = FACTOR_RIDGE * np.eye(equations.shape[1], dtype=np.float32)
+    return np.linalg.solve(equations[:, :, :-1] + ridge, equations[:, :, -1:])[:, :, 0]
+
+
+@cached_fast_jit
+def _normal_equations(
+    nodes: np.ndarray, others: np.ndarray, vectors: np.ndarray, target: np.ndarray, count: int
+) -> np.ndarray:
+    """[count, width, width + 1]: for each node, the sums of v v' and of v x target over its ratings."""
+    width = vectors.shape[1]
+    equations = np.zeros((count, width, width + 1), np.float32)
+    for rating in range(len(nodes)):
+        own, vector = equations[nodes[rating]], vectors[others[rating]]
+        for row in range(width):
+            for column in range(width):
+                own[row, column] += vector[row] * vector[column]
+            own[row, width] += vector[row] * target[rating]
+    return equations

@@ -1,0 +1,61 @@
+"""What `split.kind: auto` makes of times, good and bad."""
+
+import numpy as np
+import pytest
+
+from mccr_dist.data.splits import TRAINING, VALIDATION
+from tests.helpers import item_ids, placed, prepared, synthetic
+
+FRAME = synthetic(200, 100, 4000)
+DAY, ROWS = 86_400, np.arange(len(FRAME))
+
+
+def graph_for(folder, time):
+    frame = FRAME.drop(columns="time") if time is None else FRAME.assign(time=time)
+    graph = prepared(folder, frame, {"split": {"kind": "auto", "share": 0.1}})
+    return graph, placed(frame, graph), " ".join(graph.info.summary["warnings"])
+
+
+@pytest.mark.parametrize("unit", [1, DAY, 30 * DAY], ids=["seconds", "days", "months"])
+def test_usable_times_hold_out_the_future_and_never_divide_a_day(tmp_path, unit):
+    graph, rows, warnings = graph_for(tmp_path, FRAME.time // unit * unit)
+    assert (graph.info.summary["split"], graph.info.timed, warnings) == ("time", True, "")
+    assert rows[rows.role == VALIDATION].time.min() > rows[rows.role == TRAINING].time.max()
+    assert 0.03 < (rows.role == VALIDATION).mean() < 0.13
+    for with_validation in (False, True):
+        at_the_time = graph.timeline.degrees(graph.timeline.now(with_validation), graph.info.items)
+        assert np.array_equal(at_the_time, graph.item_degrees(with_validation))
+
+
+@pytest.mark.parametrize(
+    ("time", "cause"),
+    [
+        (None, ""),
+        (1_700_000_000, "the same few times"),
+        (FRAME.time.astype("Int64").mask(ROWS % 3 > 0), "have no usable time"),
+        (FRAME.time + 100 * 365 * DAY, "have no usable time"),
+        (FRAME.time.mask(ROWS % 4 > 0, FRAME.time.max()), "the very last time"),
+        (FRAME.groupby("user_id").time.transform("first"), "seen before"),
+        (FRAME.groupby("item_id").time.transform("first"), "seen before"),
+    ],
+    ids=["none", "constant", "mostly missing", "all in the future", "the export's date", "per user", "per item"],
+)
+def test_times_that_cannot_be_used_mean_a_random_split_and_a_warning(tmp_path, time, cause):
+    graph, rows, warnings = graph_for(tmp_path, time)
+    assert (graph.info.summary["split"], graph.info.timed) == ("random", False)
+    assert cause in warnings and bool(cause) == bool(warnings)
+    assert (rows.role == VALIDATION).mean() == pytest.approx(0.1, abs=0.02)
+
+
+@pytest.mark.parametrize(("value", "warning"), [(None, "have no time"), (4_000_000_000, "are dated in the future")])
+def test_a_few_bad_times_count_as_the_oldest(tmp_path, value, warning):
+    graph, rows, warnings = graph_for(tmp_path, FRAME.time.astype("Int64").mask(ROWS % 10 == 0, value))
+    assert graph.info.timed and f"400 ratings {warning}" in warnings
+    assert (rows[~rows.time.between(1, 2e9).fillna(False)].role == TRAINING).all()
+    assert graph.info.summary["times"]["last"] == FRAME.time[ROWS % 10 > 0].max()
+
+
+def test_the_order_of_the_items_counts_the_newest_ratings(tmp_path):
+    favourite = FRAME.item_id.value_counts().index[3]
+    graph, _, _ = graph_for(tmp_path, FRAME.time.mask(FRAME.item_id == favourite, FRAME.time.max() + ROWS))
+    assert graph.item_degrees(False)[0, -1] == 0 and item_ids(graph)[0] == favourite

@@ -1,0 +1,90 @@
+"""Training as it is served: nothing at a moment may depend on what came later."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from mccr_dist.data.features import ItemState
+from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.models.losses import loss_terms
+from mccr_dist.models.propagation import embed_items, embed_users, item_sums
+from mccr_dist.training.timed_batches import TimedBatchMaker
+from tests.helpers import item_ids, prepared, small_job, synthetic, user_ids
+from tests.parts import UNLIMITED, assert_close, edges_for, encoder_for
+
+BY_TIME = {"split.kind": "time", "graph.shards": 1}
+FRAME = synthetic(60, 50, 1200).sort_values("time", ignore_index=True)
+CUT = 700
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    return prepared(tmp_path_factory.mktemp("timed"), FRAME, BY_TIME)
+
+
+def moment_of(graph):
+    return int(np.searchsorted(graph.timeline.ends, FRAME.time[CUT]))
+
+
+def state_at(graph, job):
+    """All that the model is given at the moment, by id."""
+    moment, encoder = moment_of(graph), encoder_for(job, graph)
+    past, users, items = edges_for(encoder, graph).at(moment), np.array(user_ids(graph)), np.array(item_ids(graph))
+    pairs = pd.MultiIndex.from_arrays([users[past.ends["user"]], items[past.ends["item"]]])
+    tables = (
+        pd.DataFrame(
+            np.hstack([ItemState.at(graph.timeline, moment, len(items)).features, past.degrees["item"]]), items
+        ),
+        pd.DataFrame(np.hstack([past.history.user_features(past.visible, moment), past.degrees["user"]]), users),
+        pd.DataFrame({"strength": past.strength, "views": past.message_masks}, pairs),
+    )
+    return [table.sort_index() for table in tables]
+
+
+def test_no_feature_degree_or_weight_sees_past_its_moment(tmp_path, graph):
+    rng, other = np.random.default_rng(0), FRAME.copy()
+    for column in (["user_id", "item_id"], ["overall", "aroma"]):
+        other.loc[CUT:, column] = other.loc[CUT:, column].to_numpy()[rng.permutation(len(FRAME) - CUT)]
+    job, changed = small_job(BY_TIME), prepared(tmp_path, other, BY_TIME)
+    assert not np.array_equal(changed.timeline.item, graph.timeline.item)
+    for mine, theirs in zip(state_at(graph, job), state_at(changed, job), strict=True):
+        pd.testing.assert_frame_equal(mine, theirs, atol=1e-5)
+
+
+def test_the_targets_are_the_next_windows_likes_of_known_users_and_items(graph):
+    job, moment = small_job(BY_TIME), moment_of(graph)
+    encoder = encoder_for(job, graph)
+    batch = TimedBatchMaker(edges_for(encoder, graph), job, encoder).at(moment, np.random.default_rng(0))
+    users = np.array(user_ids(graph))[batch.blocks.nodes["user"][batch.softmax.pairs.users]]
+    items = np.array(item_ids(graph))[batch.blocks.nodes["item"][batch.softmax.pairs.items]]
+
+    past = FRAME[FRAME.time <= graph.timeline.ends[moment - 1]]
+    window = FRAME[len(past) : len(past) + 120]
+    expected = window[(window.overall >= 3) & window.user_id.isin(past.user_id) & window.item_id.isin(past.item_id)]
+    assert len(expected) > 50
+    assert set(zip(users, items, strict=True)) == set(zip(expected.user_id, expected.item_id, strict=True))
+    assert set(np.array(item_ids(graph))[batch.blocks.nodes["item"]]) <= set(past.item_id)
+
+
+@pytest.mark.parametrize("case", [{}, {"model.layers": 2}, {"model.encoder": "lightgcn"}], ids=str)
+def test_a_batch_holds_the_vectors_that_serving_at_its_moment_would_give(graph, case):
+    job, moment = small_job(BY_TIME, UNLIMITED, case), moment_of(graph)
+    encoder = encoder_for(job, graph, shaken=True)
+    edges = ShardEdges(graph, 0, encoder.wiring, False)
+    blocks = TimedBatchMaker(edges, job, encoder).at(moment, np.random.default_rng(0)).blocks
+    items = embed_items(encoder, lambda sent: item_sums(encoder, [edges.at(moment)], sent))
+    served = {"user": embed_users(encoder, edges.at(moment), items), "item": items.embeddings}
+    for side, sampled in zip(served, encoder(blocks), strict=True):
+        assert_close(sampled.overall, served[side].overall[blocks.nodes[side][: len(sampled.overall)]])
+
+
+@pytest.mark.parametrize("kind", ["softmax", "bpr", "cpr"])
+def test_every_loss_trains_taste_and_exposure_together(graph, kind):
+    job = small_job(BY_TIME, {"loss.kind": kind})
+    encoder = encoder_for(job, graph, shaken=True)
+    batch = TimedBatchMaker(edges_for(encoder, graph), job, encoder).make(0, 0)
+    sum(loss_terms(encoder, batch, job.loss).values()).backward()
+    assert "item_bias" not in encoder.tables
+    for weight in (encoder.tables["item_global"], *encoder.exposure.parameters()):
+        assert torch.isfinite(weight.grad).all() and weight.grad.abs().sum() > 0
