@@ -61,7 +61,10 @@ BROKEN = {
     "the ratings shuffled": (WHOLE.assign(overall=shuffled("overall")), {"same_ratings"}),
     "a criterion gone": (WHOLE.drop(columns="aroma"), {"same_columns"}),
     "a criterion half empty": (WHOLE.assign(aroma=WHOLE.aroma.where(every(2))), {"like_share"}),
-    "the times gone": (WHOLE.drop(columns="time"), {"same_columns"}),
+    "the times gone": (WHOLE.drop(columns="time"), {"same_columns", "same_times"}),
+    "an older export": (WHOLE[:7500], {"same_times"}),
+    "every time that of the export": (WHOLE.assign(time=WHOLE.time.max()), {"same_times"}),
+    "two criteria swapped": (WHOLE.assign(aroma=WHOLE.taste, taste=WHOLE.aroma), {"same_ratings"}),
     "every user twice": (pd.concat([WHOLE, WHOLE.assign(user_id="x" + WHOLE.user_id)]), {"input_growth"}),
 }
 
