@@ -4,8 +4,9 @@ import json
 import os
 import runpy
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from mccr_dist.engines.ray import fork_client
@@ -33,19 +34,27 @@ def lean_node(fork_server: str | None) -> Iterator[None]:
     from unittest import mock
 
     from ray._private.node import Node
+    from ray._private.services import get_node
 
     start_raylet = Node.start_raylet
 
-    def start_forking(node: Any, *arguments: Any, **options: Any) -> None:
-        with environment(
-            {fork_client.SERVER: str(fork_server), fork_client.RAY_SCRIPT: node._ray_params.setup_worker_path}
-        ):
+    def start_patiently(node: Any, *arguments: Any, **options: Any) -> None:
+        forking = {fork_client.SERVER: fork_server or "", fork_client.RAY_SCRIPT: node._ray_params.setup_worker_path}
+        if fork_server:
             node._ray_params.setup_worker_path = fork_client.__file__
+        with environment(forking):
             start_raylet(node, *arguments, **options)
+        # Ray then gives it 30 s to register, which a busy machine may miss.
+        deadline = time.monotonic() + 300
+        while not node.dead_processes() and time.monotonic() < deadline:
+            with suppress(RuntimeError):
+                get_node(node.gcs_address, node._node_id)
+                return
+            time.sleep(0.2)
 
     omitted = dict.fromkeys(("start_monitor", "start_api_server", "start_log_monitor"), mock.DEFAULT)
     with (
-        mock.patch.multiple(Node, start_raylet=start_forking if fork_server else start_raylet, **omitted),
+        mock.patch.multiple(Node, start_raylet=start_patiently, **omitted),
         # The raylet waits for its dashboard agent, which without these dependencies has little to import.
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
     ):

@@ -28,7 +28,8 @@ _EMBEDDED = {
     # On a busy machine Ray's workers hardly run at their default, lowered priority, and are killed if slow to start.
     "RAY_worker_niceness": "0",
     "RAY_worker_register_timeout_seconds": "300",
-    # A task's process takes seconds to start, so it outlasts a short training. A long one gets its memory.
+    "RAY_agent_register_timeout_ms": "300000",
+    # Unless it is forked, a task's process takes seconds to start, so it outlasts a short training.
     "RAY_idle_worker_killing_time_threshold_ms": "90000",
     # Only the dashboard reads these reports, which keep every process a little busy.
     "RAY_enable_metrics_collection": "0",
