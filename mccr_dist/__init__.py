@@ -7,6 +7,7 @@ from mccr_dist.errors import HeldBack, InputError, MccrError
 
 if TYPE_CHECKING:
     from mccr_dist.api import backtest, compare, refresh, run, run_stage, tune
+    from mccr_dist.pipeline.forgetting import forget
     from mccr_dist.recommender import Recommender
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Recommender",
     "backtest",
     "compare",
+    "forget",
     "refresh",
     "run",
     "run_stage",
@@ -23,7 +25,7 @@ __all__ = [
 ]
 
 # Imported when first used, so that a command loads only what it needs.
-_MODULES = dict.fromkeys(__all__, "api") | {"Recommender": "recommender"}
+_MODULES = dict.fromkeys(__all__, "api") | {"Recommender": "recommender", "forget": "pipeline.forgetting"}
 
 
 def __getattr__(name: str) -> Any:

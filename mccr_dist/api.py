@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import ineffective
-from mccr_dist.config.loading import merge, overridden, read_job_file
+from mccr_dist.config.loading import flatten, merge, overridden, read_job_file, short_settings
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.console import console_progress
 from mccr_dist.monitoring.events import Emit, Notice, StageName, ignore
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.driver import RunResult, execute
+from mccr_dist.pipeline.frame_inputs import frames_as_files
 from mccr_dist.pipeline.stage import STAGES, Stage
 from mccr_dist.store import Location
 from mccr_dist.store.publishing import require_published
@@ -33,6 +34,7 @@ def run(job: JobSource = None, *, progress: bool | Emit = True, **settings: Any)
         job: A job file, or its content.
         progress: Whether to report on stderr, or a function that is given every event.
         **settings: Job keys that override `job`, such as `input="ratings.csv"` or `train={"max_steps": 100}`.
+            `input` and `items` may be pandas, Polars or Arrow frames.
 
     Returns:
         The run's id, the folder of its lists, and its metrics.
@@ -42,8 +44,8 @@ def run(job: JobSource = None, *, progress: bool | Emit = True, **settings: Any)
         HeldBack: A quality check kept the lists from being published.
         MccrError: Another failure whose cause is known. The same `run_id` resumes the run.
     """
-    asked = _asked(job, settings)
-    return _execute(asked, build_job(asked), progress, STAGES)
+    with _asking(job, settings, publishes=True) as asked:
+        return _execute(asked, build_job(asked), progress, STAGES)
 
 
 def run_stage(stage: StageName, job: JobSource = None, *, progress: bool | Emit = True, **settings: Any) -> RunResult:
@@ -61,7 +63,11 @@ def run_stage(stage: StageName, job: JobSource = None, *, progress: bool | Emit 
         InputError: There is no such run, an earlier stage is not done, or a setting of a begun stage has changed.
         MccrError: As for `run`.
     """
-    asked = _asked(job, settings)
+    with _asking(job, settings, publishes=True) as asked:
+        return _run_stage(stage, asked, progress)
+
+
+def _run_stage(stage: StageName, asked: dict[str, Any], progress: bool | Emit) -> RunResult:
     stages = STAGES[2:] if stage == "recommend" else [one for one in STAGES if one.name == stage]
     if not stages:
         raise InputError(f"There is no stage {stage}. Give one of {', '.join(one.name for one in STAGES)}.")
@@ -88,9 +94,14 @@ def refresh(job: JobSource = None, *, progress: bool | Emit = True, **settings: 
         InputError: Nothing is published, or the published weights do not fit the settings or the criteria.
         MccrError: As for `run`.
     """
-    asked = _asked(job, settings)
-    source = require_published(_output(asked))
-    return _execute(asked, build_job(_inherited(source, asked), asked), progress, STAGES, source.id)
+    with _asking(job, settings, publishes=True) as asked:
+        source = require_published(_output(asked))
+        refreshed = build_job(_inherited(source, asked), asked)
+        with _watching(progress, asked, refreshed) as emit:
+            given, own = {"output", *flatten(asked)}, flatten(short_settings(refreshed))
+            carried = ", ".join(f"{key}={value}" for key, value in own.items() if key not in given)
+            emit(Notice(f"carried over from run {source.id}: {carried or 'nothing'}"))
+            return execute(refreshed, emit, STAGES, source.id)
 
 
 def compare(
@@ -118,8 +129,8 @@ def compare(
     """
     from mccr_dist.experiments import compare
 
-    names, asked = [variants] if isinstance(variants, str) else variants, _asked(job, settings)
-    with _watching(progress, {} if names else asked) as emit:
+    names = [variants] if isinstance(variants, str) else variants
+    with _asking(job, settings) as asked, _watching(progress, {} if names else asked) as emit:
         return compare.compare(asked, names, seeds, ease, emit)
 
 
@@ -152,7 +163,7 @@ def tune(
     from mccr_dist.experiments import tune
 
     kept, file = [keep] if isinstance(keep, str) else keep, os.fspath(write) if write else None
-    with _watching(progress, asked := _asked(job, settings)) as emit:
+    with _asking(job, settings) as asked, _watching(progress, asked) as emit:
         return tune.tune(asked, trials, parallel, kept, file, emit)
 
 
@@ -192,19 +203,20 @@ def backtest(
     from mccr_dist.experiments.backtest_report import render_backtest
 
     plan = backtest.Plan(nights, days, cuts, [variants] if isinstance(variants, str) else variants, others or {}, ease)
-    asked = _asked(job, settings)
-    page = Location.of(report, build_job(asked).storage) if report else None
-    with _watching(progress, asked) as emit:
+    with _asking(job, settings) as asked, _watching(progress, asked) as emit:
+        page = Location.of(report, build_job(asked).storage) if report else None
         found = backtest.backtest(asked, plan, emit)
     if page:
         page.write_bytes(render_backtest(found).encode())
     return found
 
 
-def _asked(job: JobSource, settings: Mapping[str, Any]) -> dict[str, Any]:
+def _asking(
+    job: JobSource, settings: Mapping[str, Any], publishes: bool = False
+) -> AbstractContextManager[dict[str, Any]]:
     if isinstance(job, Job):
         job = job.model_dump(mode="json")
-    return overridden(job if isinstance(job, Mapping) else read_job_file(job), settings)
+    return frames_as_files(overridden(job if isinstance(job, Mapping) else read_job_file(job), settings), publishes)
 
 
 def _output(asked: Mapping[str, Any]) -> Location:
@@ -237,8 +249,6 @@ def _watching(progress: bool | Emit, asked: Mapping[str, Any], job: Job | None =
         yield emit
 
 
-def _execute(
-    asked: Mapping[str, Any], job: Job, progress: bool | Emit, stages: Sequence[Stage], refreshes: str | None = None
-) -> RunResult:
+def _execute(asked: Mapping[str, Any], job: Job, progress: bool | Emit, stages: Sequence[Stage]) -> RunResult:
     with _watching(progress, asked, job) as emit:
-        return execute(job, emit, stages, refreshes)
+        return execute(job, emit, stages)

@@ -13,8 +13,15 @@ SCORE = "score"
 SOURCE = "source"
 FROM_MODEL = "model"
 FROM_FALLBACK = "fallback"
+FROM_SLOT = "new_item"
+BECAUSE = "because_item_id"
 
 
 def criterion_score(criterion: str) -> str:
     """The list column that holds an item's score on one criterion."""
     return f"{SCORE}_{criterion}"
+
+
+def predicted(view: str) -> str:
+    """The list column that holds the predicted rating of `overall` or a criterion."""
+    return f"predicted_{view}"

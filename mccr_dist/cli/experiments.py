@@ -26,6 +26,7 @@ Scratch = Annotated[
 def compare(
     job: options.JobFile = None,
     input: options.Input = None,
+    items: options.Items = None,
     variants: Annotated[list[str] | None, typer.Option("--variant", metavar="NAME_OR_SETTINGS", help=_VARIANT)] = None,
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each variant.")] = 3,
     ease: Annotated[bool, typer.Option(help="Fit EASE as a baseline.")] = True,
@@ -38,7 +39,7 @@ def compare(
     """Measure popularity, EASE and variants of a job on one split, over several seeds."""
     from mccr_dist import api
 
-    given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+    given = options.overrides(pairs, input=input, items=items, output=output, engine=engine, address=address)
     found = api.compare(options.settings(job, given), variants=variants or (), seeds=seeds, ease=ease)
     if as_json:
         print(json.dumps(asdict(found), ensure_ascii=False))
@@ -65,6 +66,7 @@ def _cells(row: "Row") -> list[str]:
 def tune(
     job: options.JobFile = None,
     input: options.Input = None,
+    items: options.Items = None,
     trials: Annotated[int, typer.Option(metavar="N", help="How many settings to try, the job's own first.")] = 30,
     parallel: Annotated[int | None, typer.Option(metavar="N", help="Trials at once; by default Ray's CPUs.")] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="KEY", help="A key or section not to search.")] = None,
@@ -78,7 +80,7 @@ def tune(
     """Search for the settings with the best validation NDCG@20, and write them as a job file."""
     from mccr_dist import api
 
-    given = options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+    given = options.overrides(pairs, input=input, items=items, output=output, engine=engine, address=address)
     search = api.tune(options.settings(job, given), trials=trials, parallel=parallel, keep=keep or (), write=write)
     if as_json:
         print(json.dumps(asdict(search), ensure_ascii=False))
@@ -95,6 +97,7 @@ def tune(
 def backtest(
     job: options.JobFile = None,
     input: options.Input = None,
+    items: options.Items = None,
     nights: Annotated[int, typer.Option(metavar="N", help="How many nights, back from the newest rating.")] = 4,
     days: Annotated[float, typer.Option(metavar="N", help="The days after a night that it is scored on.")] = 7,
     cuts: Annotated[list[str] | None, typer.Option("--cut", metavar="DATE", help=_CUT)] = None,
@@ -115,7 +118,7 @@ def backtest(
     if not all([*others, *others.values()]) or len(others) < len(lists or ()):
         raise InputError("Give each --lists as NAME=URI, with a name of its own.")
     settings = options.settings(
-        job, options.overrides(pairs, input=input, output=output, engine=engine, address=address)
+        job, options.overrides(pairs, input=input, items=items, output=output, engine=engine, address=address)
     )
     times = [_unix_time(cut) for cut in cuts or ()]
     found = api.backtest(

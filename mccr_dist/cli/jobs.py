@@ -22,6 +22,7 @@ def job_command(
     context: typer.Context,
     job: options.JobFile = None,
     input: options.Input = None,
+    items: options.Items = None,
     output: options.Output = None,
     top_n: options.TopN = None,
     workers: options.Workers = None,
@@ -34,7 +35,7 @@ def job_command(
     from mccr_dist import api
 
     flags: dict[str, Any] = {"input": input, "output": output, "top_n": top_n, "workers": workers, "engine": engine}
-    given = options.overrides(pairs, **flags, address=address, run_id=run_id, force=force)
+    given = options.overrides(pairs, **flags, items=items, address=address, run_id=run_id, force=force)
     settings, name = options.settings(job, given), context.info_name
     if name in ("run", "refresh"):
         result = (api.run if name == "run" else api.refresh)(settings)

@@ -6,6 +6,7 @@ import typer
 
 JobFile = Annotated[str | None, typer.Argument(metavar="[JOB.yaml]", help="A job file. Flags override it.")]
 Input = Annotated[str | None, typer.Option("--input", metavar="URI", help="The ratings: a file, folder or glob.")]
+Items = Annotated[str | None, typer.Option(metavar="URI", help="The catalogue: item ids, names and any columns.")]
 Output = Annotated[str | None, typer.Option(metavar="URI", help="The folder for latest.json and runs/.")]
 TopN = Annotated[int | None, typer.Option(metavar="N", help="The length of a list; 50 by default.")]
 Workers = Annotated[int | None, typer.Option(metavar="N", help="Training workers; 1 by default.")]

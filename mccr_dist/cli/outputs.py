@@ -30,24 +30,27 @@ def show(
     user: Annotated[str, typer.Argument(help="A user id, as in the ratings.")],
     top_n: Annotated[int | None, typer.Option("--top-n", "-n", help="How many items; by default all stored.")] = None,
     run_id: Annotated[str | None, typer.Option(help="A run other than the published one.")] = None,
+    list_name: Annotated[str | None, typer.Option("--list", metavar="NAME", help="A named list.")] = None,
     as_json: options.Json = False,
     endpoint_url: Endpoint = None,
 ) -> None:
-    """Print a user's list."""
+    """Print a user's recent ratings and their list."""
+    from mccr_dist.cli.profile import print_profile
     from mccr_dist.recommender import Recommender
 
     recommender = Recommender.load(output, run_id, endpoint_url=_folder(output, endpoint_url).settings.endpoint_url)
-    table = recommender.recommend([user], recommender.top_n if top_n is None else top_n, unknown_users="error")
-    names = recommender.item_names(table[columns.ITEM].to_pylist())
-    if any(names):
+    length = recommender.length_of(list_name) if top_n is None else top_n
+    table, ratings = recommender.recommend([user], length, list_name=list_name), recommender.ratings(user)
+    if not len(ratings):
+        print(f"{user} has no ratings in this run, and so gets the fallback list.", file=sys.stderr)
+    if columns.ITEM_NAME not in table.column_names and any(names := recommender.item_names(table[columns.ITEM])):
         table = table.add_column(2, columns.ITEM_NAME, [names])
     if as_json:
-        print(json.dumps(table.to_pylist(), ensure_ascii=False))
+        print(json.dumps(table.to_pylist(), ensure_ascii=False, default=str))
         return
     if not len(table):
         print(f"{user} has rated every item that may be listed.", file=sys.stderr)
-    shown = [columns.RANK, *(name for name in table.column_names if name not in (columns.USER, columns.RANK))]
-    print_table(shown, (row.values() for row in table.select(shown).to_pylist()))
+    print_profile(recommender, user, ratings, table)
 
 
 def runs(output: options.Folder, as_json: options.Json = False, endpoint_url: Endpoint = None) -> None:

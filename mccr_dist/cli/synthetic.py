@@ -19,23 +19,29 @@ def synth(
     ratings: int = 60_000,
     criteria: int = 4,
     seed: int = 0,
+    catalogue: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Also write the items' names and styles.")
+    ] = None,
 ) -> None:
     """Generate seeded ratings, with dates, long-tailed degrees, launches, and tastes that drift."""
     import pyarrow as pa
     import pyarrow.csv
     import pyarrow.parquet
 
-    from mccr_dist.ratings import synthesize
+    from mccr_dist.ratings.synth import synthesize, synthesize_catalogue
     from mccr_dist.store import Location
 
     writers = {"parquet": pyarrow.parquet.write_table, "csv": pyarrow.csv.write_csv}
-    location = Location.of(destination)
-    if (write := writers.get(location.name.rpartition(".")[2].lower())) is None:
-        raise InputError(f"{destination} must end in .parquet or .csv.")
-    sink = pa.BufferOutputStream()
-    write(synthesize(users, items, ratings, criteria, seed), sink)
-    location.write_bytes(sink.getvalue().to_pybytes())
-    print(f"Wrote {ratings:,} synthetic ratings to {location}")
+    files = [Location.of(name) for name in (destination, catalogue) if name]
+    if odd := [file for file in files if file.name.rpartition(".")[2].lower() not in writers]:
+        raise InputError(f"{odd[0]} must end in .parquet or .csv.")
+    tables = [synthesize(users, items, ratings, criteria, seed)]
+    tables += [synthesize_catalogue(users, items, criteria, seed)] if catalogue else []
+    for file, table in zip(files, tables, strict=True):
+        sink = pa.BufferOutputStream()
+        writers[file.name.rpartition(".")[2].lower()](table, sink)
+        file.write_bytes(sink.getvalue().to_pybytes())
+    print(f"Wrote {ratings:,} synthetic ratings to {files[0]}")
 
 
 def demo(
@@ -56,11 +62,11 @@ def demo(
     source = folder / "made-up-ratings.parquet"
     if published(folder) and not source.exists():
         raise InputError(f"{folder} holds a real job's lists, which the demo would replace. Give another --output.")
-    synth(source.uri)
-    defaults = {"input": source.uri, "output": folder.uri, "train.max_steps": 45}
+    synth(source.uri, catalogue=(items := folder / "synthetic-items.parquet").uri)
+    defaults = {"input": source.uri, "items": items.uri, "output": folder.uri, "train.max_steps": 45}
     usual = 1 if engine == "local" else min(os.cpu_count() or 1, 2)
     result = api.run(merge(defaults, options.overrides(pairs, workers=workers or usual, engine=engine)))
     print_result(result, published=True)
     user = read_table(Location.of(result.topn) / part_name(0), [columns.USER])[columns.USER][0].as_py()
-    print(f"\nThe top of the list of user {user}:")
+    print()
     show(folder.uri, user, 10)

@@ -17,3 +17,9 @@ class Earlier:
     """Annotates a setting that came after format 1, with the value that behaves as the releases before it did."""
 
     value: Any
+
+
+def without_nulls(entries: Any) -> Any:
+    """Maps are merged key by key, so null is how an override takes away an entry, or all of them."""
+    entries = {} if entries is None else entries
+    return {key: value for key, value in entries.items() if value is not None} if isinstance(entries, dict) else entries

@@ -1,4 +1,4 @@
-"""The sections that decide what the graph holds: `split` and `graph`."""
+"""The sections that decide what the graph holds: `items`, `split` and `graph`."""
 
 from typing import Annotated, Literal, Self
 
@@ -7,6 +7,15 @@ from pydantic import Field, model_validator
 from mccr_dist.config.base import Earlier, Section
 
 Threshold = float | Literal["middle", "median", "user_mean"]
+
+
+class ItemSettings(Section):
+    """The [catalogue](lists.md#the-catalogue)."""
+
+    uri: Annotated[str | None, Earlier(None)] = None
+    """The catalogue: a file with an item id, a name and any further columns. `items: URI` is short for this key."""
+    categories: Annotated[list[str] | None, Earlier(None)] = None
+    """The columns whose values feed an item's vector. By default all that hold text; `[]` uses none."""
 
 
 class SplitSettings(Section):

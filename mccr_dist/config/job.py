@@ -1,22 +1,27 @@
 """A whole job."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
-from mccr_dist.config.base import Section
+from mccr_dist.config.base import Earlier, Section, without_nulls
 from mccr_dist.config.checks import CheckSettings, RetentionSettings
-from mccr_dist.config.data import GraphSettings, SplitSettings
+from mccr_dist.config.data import GraphSettings, ItemSettings, SplitSettings
 from mccr_dist.config.input import InputSettings
 from mccr_dist.config.model import ItemItemSettings, LossSettings, ModelSettings
 from mccr_dist.config.monitoring import MonitoringSettings
-from mccr_dist.config.serving import EvaluationSettings, ListSettings
+from mccr_dist.config.serving import EvaluationSettings, ListSettings, SimilarSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.training import CheckpointSettings, TrainSettings
 from mccr_dist.models.registry import model_settings
 
 RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+ListName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
+
+
+class _Length(Section):
+    top_n: int = Field(ge=1)
 
 
 class Job(Section):
@@ -24,6 +29,7 @@ class Job(Section):
 
     input: InputSettings = Field(default_factory=InputSettings)
     """The ratings: a file, folder or glob, or a section with `uri` and how to read it."""
+    items: ItemSettings = Field(default_factory=ItemSettings)
     output: str | None = None
     """The folder or S3 prefix that gets `latest.json` and `runs/`."""
     preset: Literal["tuned", "paper", "debiased"] = "tuned"
@@ -54,10 +60,15 @@ class Job(Section):
     checkpoints: CheckpointSettings = Field(default_factory=CheckpointSettings)
     evaluation: EvaluationSettings = Field(default_factory=EvaluationSettings)
     lists: ListSettings = Field(default_factory=ListSettings)
+    named_lists: Annotated[dict[ListName, dict[str, Any]], Earlier({})] = Field(default_factory=dict)
+    """[More lists](lists.md#named-lists) from the same model: by name, their own `top_n` and keys of `lists`."""
+    similar: SimilarSettings = Field(default_factory=SimilarSettings)
     checks: CheckSettings = Field(default_factory=CheckSettings)
     retention: RetentionSettings = Field(default_factory=RetentionSettings)
     storage: StorageSettings = Field(default_factory=StorageSettings)
     monitoring: MonitoringSettings = Field(default_factory=MonitoringSettings)
+
+    _maps = field_validator("named_lists", mode="before")(without_nulls)
 
     @field_validator("model", mode="before")
     @classmethod
@@ -78,6 +89,32 @@ class Job(Section):
         if self.engine == "local" and self.address:
             raise ValueError("engine: local uses no cluster. Use --engine ray, or drop --address")
         return self
+
+    @model_validator(mode="after")
+    def _lists_can_be_made(self) -> Self:
+        for name in (None, *self.named_lists):
+            where = f"named_lists.{name}" if name else "lists"
+            try:
+                job = self.for_list(name)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                key = ".".join([where, *map(str, problem["loc"][:1])])
+                raise ValueError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from None
+            if job.lists.new_item_slots > job.top_n:
+                raise ValueError(f"{where}.new_item_slots is more than top_n")
+            if (job.lists.require or job.lists.max_per) and not self.items.uri:
+                raise ValueError(f"{where}.require and {where}.max_per need a catalogue. Give one with --items")
+        return self
+
+    def for_list(self, name: str | None) -> "Job":
+        """The job as one of its named lists sees it; with None, as its main list does."""
+        if name is None:
+            return self
+        own = dict(self.named_lists[name])
+        length = _Length(top_n=own.pop("top_n", self.top_n))
+        purpose = {"rank_by", "criteria_weights"} if own.keys() & {"rank_by", "criteria_weights"} else set()
+        lists = ListSettings(**self.lists.model_dump(exclude=purpose) | own)
+        return self.model_copy(update={"lists": lists, "top_n": length.top_n, "named_lists": {}})
 
     @property
     def split_seed(self) -> int:
@@ -100,10 +137,13 @@ class Job(Section):
         named: dict[str, Any] = {
             "input": self.input.uri,
             "input.item_names": self.input.item_names,
+            "items.uri": self.items.uri,
             "output": self.output,
             "split.validation": self.split.validation,
             "lists.allow_items": self.lists.allow_items,
             "lists.deny_items": self.lists.deny_items,
             "lists.users": self.lists.users,
         }
+        for name, own in self.named_lists.items():
+            named |= {f"named_lists.{name}.{key}": own.get(key) for key in ("allow_items", "deny_items", "users")}
         return {key: uri for key, uri in named.items() if uri}

@@ -107,7 +107,11 @@ def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():
-            path = "input.uri" if key == "input" and isinstance(value, str | os.PathLike) else str(key)
+            path = (
+                f"{key}.uri"
+                if key in ("input", "items") and not (value is None or isinstance(value, Mapping))
+                else str(key)
+            )
             *sections, last = path.split(".")
             _put(merged, sections, last, value)
     return merged

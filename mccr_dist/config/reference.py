@@ -26,7 +26,7 @@ The defaults are the `tuned` preset. Where another preset differs, its value fol
 _RESEARCH_NOTE = """\
 These change the model, its loss and its sampling, and are for [experiments](experiments.md). A nightly job needs
 none of them. The `model` keys are MCCR's; [architecture](architecture.md#models) lists those of the other models."""
-COMMON = """input.uri output top_n workers engine address device run_id preset input.criteria graph.thresholds
+COMMON = """input.uri items.uri output top_n workers engine address device run_id preset input.criteria graph.thresholds
     split.kind lists.popularity lists.satisfaction lists.rank_by lists.allow_items lists.deny_items lists.users
     train.warm_start retention.keep_runs
     storage.endpoint_url monitoring.pushgateway""".split()  # noqa: SIM905

@@ -86,6 +86,7 @@ class GraphInfo:
     """The manifest. Items are indexed by falling count, and users by shard and then by hash.
 
     A `timed` graph is split by time, and has a timeline. A `valued` one keeps the ratings' values.
+    The `unrated_items` are those that only the catalogue has, and they come last.
     """
 
     views: list[str]
@@ -99,6 +100,13 @@ class GraphInfo:
     seconds: float
     timed: bool = False
     valued: bool = False
+    unrated_items: int = 0
+    categories: int = 0
+    categories_per_item: int = 0
+
+    @property
+    def rated_items(self) -> int:
+        return self.items - self.unrated_items
 
     @property
     def users(self) -> int:
@@ -137,6 +145,19 @@ class GraphStore:
     def items(self) -> pa.Table:
         """Each item's id, as a string, and its name."""
         return read_table(self.folder / "items.parquet")
+
+    @cached_property
+    def catalogue(self) -> pa.Table:
+        """A row for each item, in their order. It is null for one that the catalogue lacks."""
+        return read_table(self.folder / "catalogue.parquet")
+
+    @cached_property
+    def categories(self) -> tuple[list[str], np.ndarray]:
+        """See `catalogue.categories_of`."""
+        if not self.info.categories:
+            return [], np.zeros((self.info.items, 0), np.int32)
+        names = read_table(self.folder / "categories.parquet")["name"].to_pylist()
+        return names, read_arrays(self.folder / "categories.safetensors")["items"]
 
     @cached_property
     def _degrees(self) -> dict[str, np.ndarray]:
@@ -178,6 +199,11 @@ class GraphStore:
         arrays = {name: array for name, array in vars(shard).items() if array is not None}
         write_arrays(self.folder / f"edges-{index:05}.safetensors", arrays)
         write_table(self.folder / f"users-{index:05}.parquet", pa.table({columns.USER: user_ids}))
+
+    def write_catalogue(self, catalogue: pa.Table, categories: list[str], of_items: np.ndarray) -> None:
+        write_table(self.folder / "catalogue.parquet", catalogue)
+        write_table(self.folder / "categories.parquet", pa.table({"name": pa.array(categories, pa.string())}))
+        write_arrays(self.folder / "categories.safetensors", {"items": of_items})
 
     def write_timeline(self, timeline: Timeline) -> None:
         write_arrays(self.folder / "timeline.safetensors", asdict(timeline))

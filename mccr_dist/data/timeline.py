@@ -48,7 +48,8 @@ class Timeline:
         return len(self.ends) if with_validation else int(self.training_periods[0])
 
     def period_of(self, times: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.ends, times).astype(np.int16)
+        """A time after the last period counts as in it."""
+        return np.searchsorted(self.ends[:-1], times).astype(np.int16)
 
     @cached_property
     def elapsed(self) -> np.ndarray:

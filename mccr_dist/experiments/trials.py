@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -96,7 +96,7 @@ class Workbench:
         self._graphs: dict[str, GraphStore] = {}
 
     def graph(self, job: Job) -> GraphStore:
-        key = f"{job.split_seed} {job.model_dump_json(include={'input', 'split', 'graph'})}"
+        key = f"{job.split_seed} {job.model_dump_json(include={'input', 'items', 'split', 'graph'})}"
         if key not in self._graphs:
             run = RunFolder(self._scratch, f"graph-{len(self._graphs)}")
             graph = GraphStore(run / "graph")
@@ -202,14 +202,15 @@ def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str, us
 
 def _lists(context: Context, users: pa.Array) -> pa.Table:
     """The ids, as text, and the ranks of the first places of these users' lists."""
+    from mccr_dist.pipeline.list_making import list_ranker
     from mccr_dist.pipeline.model_store import ModelStore
     from mccr_dist.pipeline.scoring import load_ranker
     from mccr_dist.ranking.list_tables import personal_table
     from mccr_dist.ranking.scorer import UserBatch
 
     models, graph, tables = ModelStore(context.run), context.graph, []
-    ranker = load_ranker(models, models.info(), context.dataset("final"), context.job.lists)
-    ranker = replace(ranker, candidates=Filters.read(context.job).candidates(graph))
+    info, data, job = models.info(), context.dataset("final"), context.job
+    ranker = list_ranker(load_ranker(models, info, data), info, data, job, Filters.read(job).candidates(graph))
     for index in context.shards:
         ids = graph.user_ids(index)
         batch = UserBatch.of(graph, index, with_validation=True)[np.flatnonzero(pc.is_in(ids, users))]

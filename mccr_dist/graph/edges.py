@@ -112,6 +112,13 @@ class ShardEdges:
             return table[-1:]
         return table[:-1].sum(0, keepdims=True) if kind == "expanded" and side == "user" else table[:-1]
 
+    def into_users(self, edges: np.ndarray) -> np.ndarray:
+        """[views, edges]: the weight of each edge's message to its user."""
+        own, senders = self._factors["user"]
+        views = np.arange(self.wiring.routes["user"].views, dtype=np.uint64)[:, None]
+        weights = own[: len(views), self.ends["user"][edges]] * senders[: len(views), self.ends["item"][edges]]
+        return (self.message_masks[edges] >> views & np.uint64(1)).astype(np.float32) * weights * self.strength[edges]
+
     def hop(
         self,
         side: Side,

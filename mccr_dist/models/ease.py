@@ -28,6 +28,12 @@ class EaseScorer(Scorer):
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         return Scores.plain(users, head=torch.from_numpy(users.liked[:, : self.head_size] @ self.weights))
 
+    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
+        (offsets, ratings), last = users.ratings(), self.head_size - 1
+        rated, listed = users.shard.item[ratings, None], np.repeat(items, np.diff(offsets), axis=0)
+        weights = self.weights[np.minimum(rated, last), np.minimum(listed, last)] * (np.maximum(rated, listed) <= last)
+        return weights * users.like_weights()[:, None]
+
 
 class Ease(Model):
     Settings = EaseSettings
@@ -53,7 +59,9 @@ class Ease(Model):
 
 
 def _solve(data: Dataset, l2: float, max_items: int) -> np.ndarray:
-    plain = ItemItemSettings(max_items=max_items, l2=l2, count_l2=0, user_power=0, item_power=0)
+    plain = ItemItemSettings(
+        max_items=min(max_items, data.graph.info.rated_items), l2=l2, count_l2=0, user_power=0, item_power=0
+    )
     return next(data.map(_solve_here, [plain], data.graph, data.with_validation))
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Route, Side, Wiring
+from mccr_dist.models.categories import Categories
 from mccr_dist.models.exposure import Exposure
 from mccr_dist.models.settings import EncoderSettings
 
@@ -93,6 +94,7 @@ class Encoder(nn.Module, ABC):
         self.settings = settings
         self.sizes = sizes
         self.tables = nn.ParameterDict()
+        self.categories: Categories | None = None
         self.timed = sizes.timed and settings.time
         self.exposure = Exposure() if self.timed and settings.exposure else None
 
@@ -120,11 +122,13 @@ class Encoder(nn.Module, ABC):
             self.tables["item_bias"] = nn.Parameter(torch.zeros(self.sizes.items, 1 + self.scored_criteria))
 
     @torch.no_grad()
-    def start_from(self, likes: Tensor) -> None:
-        """Take what is known before training from each item's likes [items, views].
+    def start_from(self, likes: Tensor, categories: Tensor) -> None:
+        """Take what is known before training from each item's likes [items, views] and its categories.
 
         A criterion's bias starts from how often a like of it goes with an overall like.
         """
+        if self.categories is not None:
+            self.categories.of_items.copy_(categories)
         if "item_bias" in self.tables:
             bias = self.tables["item_bias"]
             logs = likes[:, : bias.shape[1]].log1p()
@@ -142,6 +146,11 @@ class Encoder(nn.Module, ABC):
     def criterion_factors(self, distribution: np.ndarray) -> np.ndarray:
         """What multiplies each criterion's score, for users with this criterion distribution [..., criteria]."""
         return np.ones_like(distribution, dtype=np.float32)
+
+    def mixing(self, attention: Tensor | None, users: int) -> tuple[Tensor, Tensor] | None:
+        """Where a user's vector is one weighted sum of their items' messages: each view's weight for each user
+        [views, users], and its gate [views, d]. None where a score cannot be traced to single ratings."""
+        return None
 
     @abstractmethod
     def start(self, side: Side, nodes: Tensor) -> State:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from mccr_dist.data.features import ItemState
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.jit import cached_fast_jit
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.encoder import Embeddings, Encoder
 from mccr_dist.models.exposure import ExposureScorer
@@ -68,12 +69,59 @@ class EncoderScorer(Scorer):
         found = self._users(users).attention
         return None if found is None else found.sum(1).double().cpu().numpy()
 
+    @property
+    def item_vectors(self) -> Tensor:
+        return self.items.embeddings.overall
+
+    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray | None:
+        embeddings, (offsets, ratings) = self._users(users), users.ratings()
+        if (mixing := self.encoder.mixing(embeddings.attention, users.shard.users)) is None:
+            return None
+        edges, owners = self._edges(users), users.shard.user[ratings]
+        places = np.cumsum(edges.visible)[ratings] - 1
+        weights = edges.into_users(places) * mixing[0].numpy()[:, owners] * edges.visible[ratings]
+        if embeddings.scale is not None:
+            weights *= embeddings.scale.cpu().numpy()[owners, 0]
+        sent, vectors = self.items.sent[0][0].cpu().numpy(), self.item_vectors.cpu().numpy()
+        return _credit(offsets, users.shard.item[ratings], weights.T.copy(), mixing[1].numpy(), sent, vectors, items)
+
+    def _edges(self, users: UserBatch) -> ShardEdges:
+        if (key := (self, ShardEdges)) not in users.memo:
+            wiring, history = self.encoder.wiring, users.history if self.encoder.timed else None
+            users.memo[key] = ShardEdges(users.graph, users.index, wiring, users.with_validation, users.shard, history)
+        return users.memo[key]
+
     def _users(self, users: UserBatch) -> Embeddings:
         if self not in users.memo:
-            wiring, history = self.encoder.wiring, users.history if self.encoder.timed else None
-            edges = ShardEdges(users.graph, users.index, wiring, users.with_validation, users.shard, history)
-            users.memo[self] = embed_users(self.encoder, edges, self.items)
+            users.memo[self] = embed_users(self.encoder, self._edges(users), self.items)
         return users.memo[self]
+
+
+@cached_fast_jit
+def _credit(
+    offsets: np.ndarray,
+    rated: np.ndarray,
+    weights: np.ndarray,
+    gates: np.ndarray,
+    sent: np.ndarray,
+    vectors: np.ndarray,
+    listed: np.ndarray,
+) -> np.ndarray:
+    """[ratings, n]: each rating's gated message, times the vector of each of its user's listed items."""
+    credit, message = np.zeros((len(rated), listed.shape[1]), np.float32), np.empty(sent.shape[1], np.float32)
+    for user in range(len(listed)):
+        targets = vectors[listed[user]]
+        for rating in range(offsets[user], offsets[user + 1]):
+            message[:] = 0
+            for view in range(len(gates)):
+                for j in range(len(message)):
+                    message[j] += weights[rating, view] * gates[view, j] * sent[rated[rating], j]
+            for place in range(len(targets)):
+                total = np.float32(0)
+                for j in range(len(message)):
+                    total += message[j] * targets[place, j]
+                credit[rating, place] = total
+    return credit
 
 
 def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> ExposureScorer | None:

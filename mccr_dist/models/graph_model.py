@@ -56,16 +56,23 @@ class GraphModel(Model):
 
     def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays:
         """A new node starts near zero, so that its neighbours speak for it, and a new item with the rarest's bias."""
+        from mccr_dist.models.categories import carry_categories
+
         moved = {name: tensor.numpy() for name, tensor in self.new(graph.info, seed).state_dict().items()}
         rows = {"item": graph.item_places(source)}
         if any(name.startswith("tables.user") for name in weights):
             rows["user"] = graph.user_places(source)
+        if "categories.weight" in moved:
+            carry_categories(weights, source, graph, moved)
         for name, values in moved.items():
+            if name.startswith("categories."):
+                continue
             stored = weights[name]
             if not name.startswith("tables."):
                 values[:] = stored
                 continue
             found = rows[name.removeprefix("tables.").partition("_")[0]]
-            values[:] = stored[-max(len(stored) // 10, 1) :].mean(0) if name.endswith("_bias") else values * 0.1
+            rated = stored[: source.info.rated_items]
+            values[:] = rated[-max(len(rated) // 10, 1) :].mean(0) if name.endswith("_bias") else values * 0.1
             values[found >= 0] = stored[found[found >= 0]]
         return moved

@@ -13,11 +13,12 @@ from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.views import in_view
 from mccr_dist.errors import TrainingError
 from mccr_dist.jit import cached_jit
-from mccr_dist.ranking.ranker import RARE_COUNT
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
 _BLOCK = 256
 _TILE = 32
+# Counts well below this are mostly chance, so the damping of popular items hardly tells them apart.
+RARE_COUNT = 20
 HALF_LIFE = 8
 """The windows over which the weight of a pair of likes halves."""
 _LEAST_HEAD = 1000
@@ -44,6 +45,10 @@ class ItemItem(Scorer):
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         return Scores.plain(users, head=torch.from_numpy(self.scores(users.liked)))
+
+    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
+        offsets, ratings = users.ratings()
+        return _credit(offsets, users.shard.item[ratings], users.like_weights(), self.columns, self.weights, items)
 
     def carried_over(self, source: GraphStore, graph: GraphStore, most_items: int) -> "ItemItem":
         """The same by another graph's item indices. What falls outside its head is dropped."""
@@ -147,3 +152,29 @@ def _add_scores(
             if item < len(weights):
                 for place in range(weights.shape[1]):
                     row[np.uint32(columns[item, place])] += value * weights[item, place]
+
+
+@cached_jit
+def _credit(
+    offsets: np.ndarray,
+    rated: np.ndarray,
+    values: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    listed: np.ndarray,
+) -> np.ndarray:
+    credit, places = np.zeros((len(rated), listed.shape[1]), np.float32), np.full(len(weights), -1, np.int32)
+    for user in range(len(listed)):
+        for place, item in enumerate(listed[user]):
+            if 0 <= item < len(weights):
+                places[item] = place
+        for rating in range(offsets[user], offsets[user + 1]):
+            liked = rated[rating]
+            for entry in range(weights.shape[1] if values[rating] != 0 and liked < len(weights) else 0):
+                found = places[columns[liked, entry]]
+                if found >= 0:
+                    credit[rating, found] += values[rating] * weights[liked, entry]
+        for item in listed[user]:
+            if 0 <= item < len(weights):
+                places[item] = -1
+    return credit

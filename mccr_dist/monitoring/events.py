@@ -62,9 +62,13 @@ class Restarted:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """Final validation figures, by system (`model`, `popularity`, ...) and then by name (`ndcg@20`, `arp@20`, ...)."""
+    """Final validation figures, by system (`model`, `popularity`, ...) and then by name (`ndcg@20`, `arp@20`, ...).
+
+    `rmse` holds the errors of the predicted ratings, by column and then for the `model` and the `baseline`.
+    """
 
     figures: dict[str, dict[str, float]]
+    rmse: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

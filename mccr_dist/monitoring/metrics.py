@@ -37,6 +37,9 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "mccr_validation_recall": ("Final recall on the validation rows.", ("system", "cutoff")),
     "mccr_validation_arp": ("Average popularity of the recommended items.", ("system", "cutoff")),
     "mccr_validation_coverage_ratio": ("Share of the items that are in some list.", ("system", "cutoff")),
+    "mccr_validation_top_ndcg": ("Final NDCG on the top ratings among the validation rows.", ("system", "cutoff")),
+    "mccr_validation_hit_rating": ("Mean validation rating of the listed items.", ("system", "cutoff")),
+    "mccr_validation_rmse": ("Root mean squared error of a column's predicted ratings.", ("system", "column")),
     "mccr_recommend_users": ("Users to score.", ()),
     "mccr_recommend_scored_users": ("Users scored so far.", ()),
     "mccr_recommend_fallback_ratio": ("Share of the scored users whose list is the fallback.", ()),
@@ -48,6 +51,8 @@ _FIGURES = {
     "ndcg": "mccr_validation_ndcg",
     "recall": "mccr_validation_recall",
     "arp": "mccr_validation_arp",
+    "top_ndcg": "mccr_validation_top_ndcg",
+    "hit_rating": "mccr_validation_hit_rating",
     "coverage": "mccr_validation_coverage_ratio",
 }
 
@@ -112,8 +117,11 @@ class RunMetrics:
                 self._set("mccr_checkpoint_timestamp_seconds", time.time())
             case events.Restarted(component):
                 self._restarts.labels(self._pipeline, component).inc()
-            case events.Evaluated(systems):
+            case events.Evaluated(systems, rmse):
                 self._figures(systems)
+                for column, errors in rmse.items():
+                    for system in ("model", "baseline"):
+                        self._set("mccr_validation_rmse", errors[system], system, column)
             case events.UsersScored(users, fallback, total):
                 self._set("mccr_recommend_users", total)
                 self._set("mccr_recommend_scored_users", users)

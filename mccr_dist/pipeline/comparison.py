@@ -115,7 +115,7 @@ class _Sample:
             parts.append({name: array[kept[shard.user]] for name, array in arrays.items()})
             ids.append(names.filter(kept))
         joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        items = graph.items[columns.ITEM].combine_chunks()
+        items = graph.items[columns.ITEM].combine_chunks()[: graph.info.rated_items]
         return cls(pa.concat_arrays(ids), items, joined.pop("user"), joined.pop("item"), joined, graph.info.views)
 
 

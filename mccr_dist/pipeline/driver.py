@@ -19,7 +19,7 @@ from mccr_dist.monitoring.prometheus import exporter
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
 from mccr_dist.pipeline.erasing import erase_forgotten
-from mccr_dist.pipeline.filters import Filters, require_rankable
+from mccr_dist.pipeline.filters import Filters, filters_of, require_rankable, require_rule_columns
 from mccr_dist.pipeline.forgetting import without_forgotten
 from mccr_dist.pipeline.reading import plan_reading
 from mccr_dist.pipeline.run_state import gather_metrics
@@ -98,9 +98,11 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
     graph = GraphStore(run / "graph")
     reading = plan_reading(job, *inputs.files.values()) if PREPARE in todo else None
     require_rankable(job, reading.plan.views if reading else graph.info.views)
+    if job.items.uri and not reading:
+        require_rule_columns(job, graph.catalogue)
     forgotten = Forgotten.read(run.output)
     may_relist = RECOMMEND in stages and (RECOMMEND in todo or run_state.awaits_publishing(run))
-    filters = Filters.read(job) if may_relist else None
+    filters = filters_of(job) if may_relist else None
 
     with leased(run) as lease, ExitStack() as stack:
         if run.record() != record:
@@ -118,8 +120,9 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
             started = time.perf_counter()
             erase_forgotten(run)
             if filters and RECOMMEND in todo and stage == next(later for later in todo if later != PREPARE):
-                for warning in filters.without(forgotten).review(graph, job.lists.unknown_users):
-                    context.warn(warning)
+                for name, one in filters.items():
+                    for warning in one.without(forgotten).review(graph, job.for_list(name).lists.unknown_users):
+                        context.warn(f"list {name}: {warning}" if name else warning)
             if stage in todo:
                 if not stage.manifest:
                     stack.close()
@@ -167,9 +170,10 @@ def _unreadable_ids(run: RunFolder) -> DamagedFile | None:
     return None
 
 
-def _withdraw_stale_lists(run: RunFolder, filters: Filters, emit: Emit) -> bool:
+def _withdraw_stale_lists(run: RunFolder, filters: dict[str | None, Filters], emit: Emit) -> bool:
     """Lists that wait to be published must follow the filter files as they are now."""
-    stale = (run.lists_manifest() or {}).get("filters", {}) != filters.digests() and publishing.withdraw(run)
+    changed = any((run.lists_manifest(name) or {}).get("filters", {}) != one.digests() for name, one in filters.items())
+    stale = changed and publishing.withdraw(run)
     if stale:
         emit(events.Notice("a filter file has changed since the lists were written, so they are written again"))
     return stale
@@ -190,7 +194,7 @@ def _announce(job: Job, run: RunFolder, stage: Stage, seconds: float, ran: bool,
     if stage == PREPARE and not ran:
         emit(events.RowsRead(*(metrics["input"][name] for name in ("rows", "rejected", "duplicates"))))
     elif stage == EVALUATE:
-        emit(events.Evaluated(metrics["validation"]["systems"]))
+        emit(events.Evaluated(metrics["validation"]["systems"], metrics["validation"].get("rmse", {})))
     elif stage == RECOMMEND and not ran:
         emit(events.UsersScored(*(metrics["lists"][name] for name in ("users", "fallback", "users"))))
     emit(events.StageFinished(stage.name, metrics["seconds"].get(stage.name, seconds)))

@@ -87,7 +87,9 @@ class _Eraser:
         cut_off = [name for name in run.files(PARTIAL_FILES) if not name.startswith((f".{DRIVER}", f".{ERASER}"))]
         for name in (*cut_off, *run.files(PREPARE.files, "scratch/")):
             (run / name).remove()
-        lists = [name for name in run.files(RECOMMEND.files) if re.search(r"/part-\d+\.parquet$", name)]
+        lists = [
+            name for name in run.files(RECOMMEND.files) if re.fullmatch(r"(topn|lists/.*)/part-\d+\.parquet", name)
+        ]
         steps: list[Callable[[], None]] = [
             *(partial(self._list_rows, run / name) for name in self._in_their_shards(lists)),
             *(partial(self._recount, folder) for folder in run.list_folders()),

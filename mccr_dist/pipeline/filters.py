@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +12,10 @@ import pyarrow.compute as pc
 from mccr_dist import columns
 from mccr_dist.config import Job
 from mccr_dist.config.serving import UnknownUsers
+from mccr_dist.data.catalogue import Values, require_columns
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
+from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import model_of
 from mccr_dist.pipeline.erasing import is_forgotten
 from mccr_dist.ratings import read_ids
@@ -27,6 +30,7 @@ class Filters:
     allow: pa.Array | None
     deny: pa.Array | None
     users: pa.Array | None
+    require: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, job: Job) -> "Filters":
@@ -35,7 +39,10 @@ class Filters:
 
         lists = job.lists
         found = cls(
-            ids(lists.allow_items, columns.ITEM), ids(lists.deny_items, columns.ITEM), ids(lists.users, columns.USER)
+            ids(lists.allow_items, columns.ITEM),
+            ids(lists.deny_items, columns.ITEM),
+            ids(lists.users, columns.USER),
+            lists.require,
         )
         for key, uri, given in (("allow_items", lists.allow_items, found.allow), ("users", lists.users, found.users)):
             if given is not None and not len(given):
@@ -44,7 +51,7 @@ class Filters:
 
     def digests(self) -> dict[str, str]:
         """A hash of the ids in each file that is set, by which lists that were made under other filters are known."""
-        given = {name: sorted(ids.to_pylist()) for name, ids in vars(self).items() if ids is not None}
+        given = {name: sorted(ids.to_pylist()) for name, ids in vars(self).items() if isinstance(ids, pa.Array)}
         return {name: hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16] for name, ids in given.items()}
 
     def without(self, forgotten: Forgotten) -> "Filters":
@@ -63,7 +70,16 @@ class Filters:
         kept = np.ones(len(ids), bool) if self.allow is None else pc.is_in(ids, self.allow).to_numpy()
         if self.deny is not None:
             kept = kept & ~pc.is_in(ids, self.deny).to_numpy()
-        if not kept.any():
+        for column, wanted in self.require.items():
+            values = Values.of(graph.catalogue, column)
+            matching = [values.matching(one) for one in (wanted if isinstance(wanted, list) else [wanted])]
+            kept = kept & (values.members @ np.any([np.zeros(len(values.names), bool), *matching], axis=0))
+            if not kept[: graph.info.rated_items].any():
+                some = ", ".join(repr(name[:40]) for name in values.names[:10])
+                raise InputError(
+                    f"lists.require leaves no rated item with {column} {wanted!r}. It has values such as {some}."
+                )
+        if not kept[: graph.info.rated_items].any():
             raise InputError(
                 "lists.allow_items and lists.deny_items leave no rated item to list. Check that their ids are spelled "
                 "as in the ratings."
@@ -90,7 +106,12 @@ class Filters:
         """Refuse what the recommend stage would, before any training. Returns the warnings."""
         self.candidates(graph)
         wanted, _ = self.audience(graph, policy)
-        warnings = []
+        warnings = [
+            f"no item has {column} {one!r}, which lists.require asks for"
+            for column, values in self.require.items()
+            for one in (values if isinstance(values, list) else [])
+            if not Values.of(graph.catalogue, column).matching(one).any()
+        ]
         if self.users is not None and wanted is not None and (unknown := len(self.users) - len(wanted)):
             warnings.append(f"{unknown:,} users in lists.users have no ratings; the policy for them is {policy}")
         if self.deny is not None and not len(self.deny):
@@ -102,12 +123,31 @@ class Filters:
 
 def require_rankable(job: Job, views: list[str]) -> None:
     """Refuse a ranking by criteria that the input or the model does not have."""
-    lists = job.lists
-    if lists.rank_by not in views:
-        raise InputError(f"lists.rank_by is {lists.rank_by}, but the input has only {', '.join(views)}.")
-    scores_criteria = len(views) > 1 and model_of(job.model).scores_criteria
-    if (lists.rank_by != columns.OVERALL or lists.fuse_weight) and not scores_criteria:
-        raise InputError(
-            "lists.rank_by and lists.fuse_weight need criterion scores. Use input with criteria, "
-            "model.criteria: true, and a model.encoder that scores them, such as mccr."
-        )
+    model = model_of(job.model)
+    for name in (None, *job.named_lists):
+        lists, where = job.for_list(name).lists, f"named_lists.{name}" if name else "lists"
+        if lists.rank_by not in views:
+            raise InputError(f"{where}.rank_by is {lists.rank_by}, but the input has only {', '.join(views)}.")
+        for view in lists.criteria_weights.keys() - set(views):
+            raise InputError(f"{where}.criteria_weights names {view}, but the input has only {', '.join(views)}.")
+        backdoor = lists.rank_by != columns.OVERALL and lists.criterion_score == "backdoor"
+        if (backdoor or lists.fuse_weight) and not (len(views) > 1 and model.scores_criteria):
+            raise InputError(
+                "lists.rank_by and lists.fuse_weight need criterion scores. Use input with criteria, "
+                "model.criteria: true, and a model.encoder that scores them, such as mccr."
+            )
+    if job.similar.top_n and not isinstance(model, GraphModel):
+        raise InputError(f"similar.top_n needs a model with item vectors, such as mccr, not {job.model.encoder}.")
+
+
+def require_rule_columns(job: Job, catalogue: pa.Table) -> None:
+    """Refuse a rule on a column that the catalogue does not have."""
+    for name in (None, *job.named_lists):
+        lists, where = job.for_list(name).lists, f"named_lists.{name}" if name else "lists"
+        for key, named in (("require", lists.require), ("max_per", lists.max_per)):
+            require_columns(named, catalogue.column_names, f"{where}.{key}")
+
+
+def filters_of(job: Job) -> dict[str | None, Filters]:
+    """Those of each named list, and then under None those of the main list."""
+    return {name: Filters.read(job.for_list(name)) for name in (*job.named_lists, None)}

@@ -7,8 +7,11 @@ import pyarrow as pa
 from mccr_dist import columns, ratings
 from mccr_dist.config import Job
 from mccr_dist.config.data import Threshold
+from mccr_dist.data.catalogue import require_columns
 from mccr_dist.errors import InputError
-from mccr_dist.store import SourceFile
+from mccr_dist.pipeline.filters import require_rule_columns
+from mccr_dist.store import Location, SourceFile
+from mccr_dist.store.id_types import from_text
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Reading:
     given: set[str]
     thresholds: dict[str, Threshold]
     names: pa.Table | None
+    catalogue: pa.Table | None = None
 
 
 def plan_reading(job: Job, files: list[SourceFile], validation_files: list[SourceFile]) -> Reading:
@@ -30,4 +34,20 @@ def plan_reading(job: Job, files: list[SourceFile], validation_files: list[Sourc
         raise InputError(f"graph.thresholds names {name}, but the input has only {', '.join(plan.views)}.")
     defaults: dict[str, Threshold] = dict.fromkeys(plan.views, job.graph.criteria_threshold)
     defaults[columns.OVERALL] = "middle"
-    return Reading(plan, given, defaults | job.graph.thresholds, ratings.read_item_names(job.input, job.storage))
+    names = ratings.read_item_names(job.input, job.storage)
+    return Reading(plan, given, defaults | job.graph.thresholds, names, _catalogue(job, plan))
+
+
+def _catalogue(job: Job, plan: ratings.ReadPlan) -> pa.Table | None:
+    if job.items.uri is None:
+        return None
+    catalogue = ratings.read_catalogue(Location.of(job.items.uri, job.storage))
+    require_columns(job.items.categories or (), catalogue.column_names, "items.categories")
+    require_rule_columns(job, catalogue)
+    try:
+        from_text(catalogue[columns.ITEM].combine_chunks(), plan.item_type)
+    except ValueError as error:
+        raise InputError(
+            f"The item ids of the ratings are {plan.item_type}, and some in the catalogue are not ({error})."
+        ) from None
+    return catalogue

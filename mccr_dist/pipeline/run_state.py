@@ -7,7 +7,7 @@ from typing import Any
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import changed_keys, under
 from mccr_dist.config.loading import flatten, known_settings, parse_job
-from mccr_dist.config.stored import ADDED, upgraded
+from mccr_dist.config.stored import ADDED, CHANGED_DEFAULTS, upgraded
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
 from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
@@ -124,17 +124,26 @@ def create(run: RunFolder, job: Job, inputs: Inputs, refreshes: str | None) -> N
 def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
     """Refuse changed settings: any, for the `whole` job; else those of the stages that have begun."""
     begun = [stage for stage in STAGES if stage.is_done(run)] + [TRAIN] * bool((run / "checkpoints").children())
-    newer = ADDED.keys() - flatten(_written_settings(run)).keys()  # an upgrade between attempts is no change
+    newer = _decided_by_upgrade(run, job)
     changed = [
         change
         for key, change in changed_keys(stored_job(run), job).items()
-        if key not in newer and not under(key, OPERATIONAL) and (whole or _stage_of(key) in begun)
+        if not under(key, (*OPERATIONAL, *newer)) and (whole or _stage_of(key) in begun)
     ]
     if changed:
         raise InputError(
             f"Run {run.id} was started with other settings: {'; '.join(changed[:5])}. Restore them or use another "
             "--run-id; `mccr refresh` makes other lists from the published model."
         )
+
+
+def _decided_by_upgrade(run: RunFolder, job: Job) -> set[str]:
+    """An upgrade between attempts is no change: neither a key that is new since, nor a default that is."""
+    written, now = flatten(_written_settings(run)), flatten(job.model_dump(mode="json"))
+    if "split.before" in written:  # it came with those defaults
+        return {key for key in ADDED.keys() - written.keys() if ADDED[key] != {}}
+    defaults = {key for key, change in CHANGED_DEFAULTS.items() if (written.get(key), now.get(key)) == change}
+    return ADDED.keys() - written.keys() | defaults
 
 
 def gather_metrics(job: Job, run: RunFolder) -> dict[str, Any]:

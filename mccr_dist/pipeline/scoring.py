@@ -22,14 +22,14 @@ from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import OffsetScorer, Scorer, UserBatch
 
 K = TypeVar("K")
-CRITERIA_SATISFACTION = 1.5
+CRITERIA_SATISFACTION = 2.5
 """The weight of the predicted rating in a list by criteria, unless `lists.satisfaction` gives one."""
 
 
 def plain_ranker(scorer: Scorer, data: Dataset, fallback: Scorer | None = None) -> Ranker:
     """Ranks all items by one scorer. The fallback is by default the most liked items."""
     fallback = fallback or OffsetScorer(data.graph.item_degrees(data.with_validation)[:, 0])
-    return Ranker(scorer, fallback, np.arange(data.graph.info.items))
+    return Ranker(scorer, fallback, np.arange(data.graph.info.rated_items))
 
 
 def load_ranker(

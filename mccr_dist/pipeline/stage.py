@@ -53,6 +53,7 @@ def _training_metrics(model: Json) -> Json:
         "steps": notes["phase_start"],
         "refit_steps": notes["step"] - notes["phase_start"],
         "item_item_weight": model["item_item_weight"],
+        "model_weight": model.get("model_weight", 1),
         "item_item_drift": notes.get("item_item_drift", 0),
     }
     return {"training": training | {name: notes.get(name) for name in kept}}
@@ -60,9 +61,10 @@ def _training_metrics(model: Json) -> Json:
 
 PREPARE = Stage(
     "prepare",
-    ("input", "seed", "split", "graph"),
+    ("input", "items", "seed", "split", "graph"),
     r"""rejected/part-[\d-]+\.parquet | scratch/[a-z]+-[\d-]+\.parquet
-    | graph/(manifest\.json | items\.parquet | users-\d+\.parquet | [a-z]+(-\d+)?\.safetensors)""",
+    | graph/(manifest\.json | (items|catalogue|categories)\.parquet | users-\d+\.parquet
+        | [a-z]+(-\d+)?\.safetensors)""",
     "graph/manifest.json",
     _input_metrics,
 )
@@ -76,15 +78,16 @@ TRAIN = Stage(
 )
 EVALUATE = Stage(
     "evaluate",
-    ("evaluation", *(f"lists.{key}" for key in DIALS)),
+    ("evaluation", "named_lists", *(f"lists.{key}" for key in DIALS)),
     r"evaluation\.json",
     "evaluation.json",
     lambda evaluation: {"validation": evaluation},
 )
 RECOMMEND = Stage(
     "recommend",
-    ("top_n", "lists"),
-    r"topn/(part-\d+\.parquet | _manifest\.json) | fallback\.parquet | candidates\.safetensors",
+    ("top_n", "lists", "similar"),
+    r"""(topn | similar | lists/[\w-]+)/(part-\d+\.parquet | _manifest\.json)
+    | (lists/[\w-]+/_)?(fallback\.parquet | candidates\.safetensors)""",
     "topn/_manifest.json",
     lambda lists: {"lists": {name: value for name, value in lists.items() if name != "files"}},
 )

@@ -6,6 +6,7 @@ import pyarrow as pa
 from mccr_dist import columns
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.ranking.ranker import Lists, Ranker
+from mccr_dist.ranking.reasons import because
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.store.id_types import from_text, id_type
 
@@ -15,35 +16,48 @@ def typed_ids(ids: pa.Array, kind: str) -> pa.Array:
     return from_text(ids, id_type(kind))
 
 
-def list_table(graph: GraphStore, users: pa.Array, lists: Lists, criterion_scores: np.ndarray | None) -> pa.Table:
-    """A row per listed item. Criterion scores are null in a fallback list, and where the model has none."""
-    rows, places = np.nonzero(lists.items >= 0)
-    fallback = lists.fallback[rows]
-    items = typed_ids(graph.items[columns.ITEM].combine_chunks(), graph.info.item_type)
+def item_ids(graph: GraphStore) -> pa.Array:
+    return typed_ids(graph.items[columns.ITEM].combine_chunks(), graph.info.item_type)
+
+
+def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) -> pa.Table:
+    """A row per listed item; `ids` are the users' own. Criterion scores are null in a fallback list."""
+    graph, (rows, places) = users.graph, np.nonzero(lists.items >= 0)
+    fallback, listed, items = lists.fallback[rows], lists.items[rows, places], item_ids(graph)
+    sources = np.where(False if lists.new is None else lists.new[rows, places], 2, fallback)
     table = {
-        columns.USER: users.take(rows),
-        columns.ITEM: items.take(lists.items[rows, places]),
+        columns.USER: ids.take(rows),
+        columns.ITEM: items.take(listed),
         columns.RANK: pa.array(places + 1, pa.int32()),
         columns.SCORE: pa.array(lists.scores[rows, places]),
-        columns.SOURCE: pa.array([columns.FROM_MODEL, columns.FROM_FALLBACK]).take(fallback.astype(np.int8)),
+        columns.SOURCE: pa.array([columns.FROM_MODEL, columns.FROM_FALLBACK, columns.FROM_SLOT]).take(sources),
     }
+    scores = ranker.criterion_scores(users[~lists.fallback], lists.items[~lists.fallback])
     for index, criterion in enumerate(graph.info.criteria):
-        table[columns.criterion_score(criterion)] = (
-            pa.nulls(len(rows), pa.float32())
-            if criterion_scores is None or not len(criterion_scores)
-            else pa.array(criterion_scores[index][rows, places], mask=fallback)
-        )
-    return pa.table(table)
+        values = np.zeros(lists.items.shape, np.float32)
+        values[~lists.fallback] = scores[index] if len(scores) else 0
+        table[columns.criterion_score(criterion)] = pa.array(values[rows, places], mask=fallback | (not len(scores)))
+    if not graph.info.valued:  # the lists of an earlier release's run keep their columns
+        return pa.table(table)
+    table[columns.ITEM_NAME] = graph.items[columns.ITEM_NAME].take(listed)
+    for view, values in zip(graph.info.views, ranker.predictions(users, lists.items), strict=False):
+        table[columns.predicted(view)] = pa.array(values[rows, places])
+    reasons = because(ranker, users, lists)[rows, places]
+    return pa.table(table | {columns.BECAUSE: items.take(pa.array(reasons, mask=reasons < 0))})
 
 
 def personal_table(ranker: Ranker, users: UserBatch, ids: pa.Array, n: int) -> tuple[pa.Table, Lists]:
     """`ids` are those of the whole shard, as strings."""
     lists = ranker.lists(users, n)
-    listed = typed_ids(ids.take(users.rows), users.graph.info.user_type)
-    return list_table(users.graph, listed, lists, ranker.criterion_scores(users, lists)), lists
+    return list_table(ranker, users, typed_ids(ids.take(users.rows), users.graph.info.user_type), lists), lists
+
+
+def nobody(graph: GraphStore) -> UserBatch:
+    """One user who has rated nothing."""
+    return UserBatch.of(graph, 0, True, Shard.unrated(1, len(graph.info.criteria)))
 
 
 def fallback_table(graph: GraphStore, ranker: Ranker, n: int) -> pa.Table:
     """The list of a user who has rated nothing, with a null id."""
-    nobody = UserBatch.of(graph, 0, True, Shard.unrated(1, len(graph.info.criteria)))
-    return list_table(graph, pa.nulls(1, id_type(graph.info.user_type)), ranker.lists(nobody, n), None)
+    user = nobody(graph)
+    return list_table(ranker, user, pa.nulls(1, id_type(graph.info.user_type)), ranker.lists(user, n))

@@ -1,26 +1,32 @@
 """From scorers to lists. This is the one place where the parts of the final score are put together."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mccr_dist.ranking.rules import Caps, NewItems, top_within
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, combine
 
 BLOCK_USERS = 2048
 BLOCK_CELLS = 1 << 25
-RARE_COUNT = 20
-"""Counts well below this are mostly chance, so what damps popular items hardly tells them apart."""
+# Without times, exposure is this slope times the log of an item's count plus a floor, below which counts are mostly
+# chance. A trained model's scores rise about twice as fast as that log.
+COUNT_SLOPE = 2
+COUNT_FLOOR = 50
 
 
 @dataclass(frozen=True)
 class Lists:
-    """[users, n] scores and item indices, the latter -1 past the end of a short list; and who got the fallback."""
+    """[users, n] scores and item indices, the latter -1 past the end of a short list; who got the fallback;
+    and which places hold a `new` item, where there are such places."""
 
     scores: np.ndarray
     items: np.ndarray
     fallback: np.ndarray
+    new: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Ranker:
         ratings: The predicted ratings, in standard deviations, with a view for each column.
         satisfaction: The weight of each view's predicted rating; none by default.
         purpose: Each view's share in what the lists are for, and so in how they are measured.
+        caps, new_items: The site's rules.
     """
 
     model: Scorer
@@ -54,21 +61,36 @@ class Ranker:
     ratings: Scorer | None = None
     satisfaction: tuple[float, ...] = ()
     purpose: tuple[float, ...] = ()
+    caps: Caps | None = None
+    new_items: NewItems | None = None
 
     def lists(self, users: UserBatch, n: int) -> Lists:
-        """Block by block, so that users x items is never held."""
-        n = min(n, len(self.candidates))
-        scores, items = np.empty((len(users), n), np.float32), np.empty((len(users), n), np.int64)
-        fallback = np.diff((users.rated if self.model.timed else users.liked).indptr) == 0
-        others = users[fallback]
-        scores[fallback], items[fallback] = self.fallback.score(others).top(n, others.rated, self.candidates)
-        served = np.flatnonzero(~fallback)
+        fallback = self.needs_fallback(users)
+        if self.new_items is not None:
+            vectors = self.model.item_vectors is not None and not fallback.all()
+            taste = self.model.score(users) if vectors else Scores.plain(users)
+            known = torch.from_numpy(~fallback[:, None]).to(taste.users.device)
+            users = replace(
+                users, reserved=self.new_items.choose(Scores(taste.users * known, taste.items), users, self.caps)
+            )
+        count = min(n, len(self.candidates))
+        scores, items = np.empty((len(users), count), np.float32), np.empty((len(users), count), np.int64)
+        scores[fallback], items[fallback] = self._top(self.fallback.score(users[fallback]), users[fallback], count)
+        for block in self.blocks(np.flatnonzero(~fallback), users):
+            scores[block], items[block] = self._personal(users[block], count)
+        if self.new_items is None or users.reserved is None:
+            return Lists(scores, items, fallback)
+        scores, items, new = self.new_items.merged(scores, items, users.reserved, n)
+        return Lists(scores, items, fallback, new)
+
+    def needs_fallback(self, users: UserBatch) -> np.ndarray:
+        return np.diff((users.rated if self.model.timed else users.liked).indptr) == 0
+
+    def blocks(self, rows: np.ndarray, users: UserBatch) -> Iterator[np.ndarray]:
+        """Some rows of a batch, few enough at a time that users x items is never held."""
         head = max(self.model.head_size, self.item_item.head_size if self.item_item else 1)
         size = max(min(BLOCK_USERS, BLOCK_CELLS // (users.rated.shape[1] if self.fuse_weight else head)), 1)
-        for start in range(0, len(served), size):
-            block = served[start : start + size]
-            scores[block], items[block] = self._personal(users[block], n)
-        return Lists(scores, items, fallback)
+        return (rows[start : start + size] for start in range(0, len(rows), size))
 
     def parts(self, users: UserBatch) -> dict[str, Scores]:
         """The weighted parts of the raw score, by name: `model`, `item_item`, `exposure` and `satisfaction`."""
@@ -78,8 +100,8 @@ class Ranker:
         if self.model.exposure is not None:
             parts["exposure"] = self.model.exposure.score(users).times(self.popularity)
         elif self.popularity != 1:
-            counts = torch.from_numpy(users.graph.item_degrees(users.with_validation)[:, -1] + RARE_COUNT).float()
-            parts["exposure"] = Scores.plain(users, (self.popularity - 1) * (counts / RARE_COUNT).log())
+            counts = torch.from_numpy(users.graph.item_degrees(users.with_validation)[:, -1] + COUNT_FLOOR).float()
+            parts["exposure"] = Scores.plain(users, (self.popularity - 1) * COUNT_SLOPE * (counts / COUNT_FLOOR).log())
         if self.item_item is not None and self.item_item_weight and not self.view:
             parts["item_item"] = self._blended(self.item_item, users, own, counts)
         if self.ratings is not None and any(self.satisfaction):
@@ -91,9 +113,9 @@ class Ranker:
         """The raw scores that the lists are ranked by."""
         return combine(*self.parts(users).values())
 
-    def criterion_scores(self, users: UserBatch, lists: Lists) -> np.ndarray:
-        """[criteria, users, n] for the listed items."""
-        return _listed(self.model, range(1, len(self.model.criterion_factors) + 1), users, lists.items)
+    def criterion_scores(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
+        """[criteria, users, n] for each user's items [users, n]."""
+        return _listed(self.model, range(1, len(self.model.criterion_factors) + 1), users, items)
 
     def predictions(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
         """[views, users, n] for each user's items [users, n]; no views where the run has no predicted ratings."""
@@ -119,13 +141,16 @@ class Ranker:
 
     def _personal(self, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
         if not self.fuse_weight:
-            scores, items = self.score(users).top(n, users.rated, self.candidates)
+            scores, items = self._top(self.score(users), users, n)
             return self.model.link(torch.from_numpy(scores), self.view).numpy(), items
         # A sum of links is no dot product, so this block is scored densely.
         fused, count = self.model.link(self.score(users).dense()), len(self.model.criterion_factors)
         for view in range(1, count + 1):
             fused.add_(self.model.link(self.model.score(users, view).dense(), view), alpha=self.fuse_weight / count)
-        return Scores(fused[:, :0], fused.new_zeros(fused.shape[1], 0), head=fused).top(n, users.rated, self.candidates)
+        return self._top(Scores(fused[:, :0], fused.new_zeros(fused.shape[1], 0), head=fused), users, n)
+
+    def _top(self, scores: Scores, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
+        return top_within(scores, users, n, self.candidates, self.caps)
 
     def _spread(self, scores: Scores, users: UserBatch, head: int) -> Tensor:
         """Each user's standard deviation over the first items, filtered or not, so that a filter reorders nothing."""
@@ -137,5 +162,5 @@ class Ranker:
 
 
 def _listed(scorer: Scorer, views: range, users: UserBatch, items: np.ndarray) -> np.ndarray:
-    found = [scorer.link(scorer.score(users, view).at(items), view).cpu().numpy() for view in views]
+    found = [scorer.link(scorer.score(users, view).at(items), view).cpu().numpy() for view in views if len(users)]
     return np.array(found, np.float32).reshape(len(views), *items.shape)

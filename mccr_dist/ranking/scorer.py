@@ -21,6 +21,7 @@ class UserBatch:
     """Some users of shard `index`: their `rows` in it, and what each `liked` and `rated` [users, items].
 
     All slices of a batch share its `memo`, where a scorer keeps what it works out once for the whole shard.
+    `reserved` [users, k] are items that already have a place in their lists.
     """
 
     graph: GraphStore
@@ -31,6 +32,7 @@ class UserBatch:
     liked: scipy.sparse.csr_matrix
     rated: scipy.sparse.csr_matrix
     memo: dict[Any, Any] = field(default_factory=dict)
+    reserved: np.ndarray | None = None
 
     @classmethod
     def of(cls, graph: GraphStore, index: int, with_validation: bool, shard: Shard | None = None) -> "UserBatch":
@@ -46,6 +48,21 @@ class UserBatch:
             self.memo[History] = History(self.shard, self.graph.timeline)
         return self.memo[History]
 
+    def ratings(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each user's ratings start [users + 1], and those ratings as indices into the shard."""
+        first, last = np.searchsorted(self.shard.user, np.array([self.rows, self.rows + 1], np.int32))
+        offsets = np.append(0, np.cumsum(last - first))
+        return offsets, np.arange(offsets[-1]) + np.repeat(first - offsets[:-1], last - first)
+
+    def like_weights(self) -> np.ndarray:
+        """For each of the `ratings`, its entry in `liked`, or 0."""
+        ratings = self.ratings()[1]
+        weights = np.zeros(len(ratings), np.float32)
+        weights[self.shard.visible(self.with_validation)[ratings] & in_view(self.shard.masks[ratings], 0)] = (
+            self.liked.data
+        )
+        return weights
+
     def by_recency(self) -> "UserBatch":
         """The same, with each user's later likes weighing more."""
         if "recent likes" not in self.memo:
@@ -58,7 +75,10 @@ class UserBatch:
         return len(self.rows)
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "UserBatch":
-        return replace(self, rows=self.rows[chosen], liked=self.liked[chosen], rated=self.rated[chosen])
+        reserved = None if self.reserved is None else self.reserved[chosen]
+        return replace(
+            self, rows=self.rows[chosen], liked=self.liked[chosen], rated=self.rated[chosen], reserved=reserved
+        )
 
 
 @dataclass(frozen=True)
@@ -81,6 +101,10 @@ class Scores:
     def plain(cls, users: UserBatch, offset: Tensor | None = None, head: Tensor | None = None) -> "Scores":
         """Scores with no factors."""
         return cls(torch.zeros(len(users), 0), torch.zeros(users.rated.shape[1], 0), offset, head)
+
+    def __getitem__(self, users: np.ndarray) -> "Scores":
+        rows = torch.from_numpy(users)
+        return Scores(self.users[rows], self.items, self.offset, None if self.head is None else self.head[rows])
 
     def times(self, weight: float) -> "Scores":
         if weight == 1:
@@ -120,8 +144,10 @@ class Scores:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
         (users, items), head = self.factors(), self.head
-        if candidates is None or len(candidates) == len(items):
-            scores, places = top_n(users, items, n, rated, boost=head)
+        if candidates is None or (len(candidates) and candidates[-1] == len(candidates) - 1):  # the first items
+            count = len(items) if candidates is None else len(candidates)
+            rated = rated if count == len(items) else rated[:, :count]
+            scores, places = top_n(users, items[:count], n, rated, boost=None if head is None else head[:, :count])
             return scores.cpu().numpy(), places.cpu().numpy()
         chosen = torch.from_numpy(candidates).to(items.device)
         head = None if head is None else head[:, chosen[chosen < head.shape[1]]]
@@ -165,6 +191,18 @@ class Scorer(ABC):
     @property
     def exposure(self) -> "Scorer | None":
         """The exposure that these scores are net of, if the model has learned one."""
+        return None
+
+    @property
+    def item_vectors(self) -> Tensor | None:
+        """[items, d], if the model has any."""
+        return None
+
+    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray | None:
+        """[ratings, n]: what each of `users.ratings()` adds to the raw overall score of its user's `items` [users, n].
+
+        None where the model's scores cannot be traced to single ratings.
+        """
         return None
 
     def link(self, raw: Tensor, view: int = 0) -> Tensor:

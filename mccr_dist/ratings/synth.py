@@ -14,6 +14,9 @@ from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits
 
 _NAMES = ("aroma", "taste", "appearance", "palate", "finish", "balance", "freshness", "value")
+_STYLES = """Pilsner Helles Dunkel Bock Porter Stout Barleywine Tripel Dubbel Saison Lambic Gose Witbier Weizen Blonde
+    Bitter Amber IPA Altbier Mild Lager""".split()  # noqa: SIM905
+_MAKERS = ("Harbour", "Hilltop", "Old Mill", "Lantern", "Foxglove", "Granite", "Riverbend", "North Gate", "Juniper")
 _CHUNK = 1 << 20
 _FIRST_TIME, _LAST_TIME = 1_672_531_200, 1_735_689_600  # 2023 and 2024
 _OFF_TASTE = 0.15  # the share of ratings that follow popularity alone
@@ -35,6 +38,11 @@ def synthesize(users: int, items: int, ratings: int, criteria: int = 4, seed: in
     world = _World(users, items, criteria, np.random.default_rng(seed))
     pairs = world.distinct_pairs(ratings)
     return pa.concat_tables(world.rate(pairs[start : start + _CHUNK]) for start in range(0, ratings, _CHUNK))
+
+
+def synthesize_catalogue(users: int, items: int, criteria: int = 4, seed: int = 0) -> pa.Table:
+    """Names, styles and breweries for the items that `synthesize` rates, given the same arguments."""
+    return _World(users, items, criteria, np.random.default_rng(seed)).catalogue()
 
 
 def _distinct(keys: np.ndarray) -> np.ndarray:
@@ -138,3 +146,18 @@ class _World:
         launch, lifetime = self.launch[items], self.lifetime[items]
         shares = launch - lifetime * np.log1p(draws * np.expm1((launch - 1) / lifetime))
         return (_FIRST_TIME + shares * (_LAST_TIME - _FIRST_TIME)).astype(np.int64)
+
+    def catalogue(self) -> pa.Table:
+        """An item's style is its taste group, and its name tells the style."""
+        styles = np.array(
+            [
+                f"{_STYLES[k % len(_STYLES)]}{f' {k // len(_STYLES) + 1}' * (k >= len(_STYLES))}"
+                for k in range(self.groups)
+            ]
+        )
+        makers = np.array(_MAKERS)[self.clock.integers(len(_MAKERS), size=self.items)]
+        names = [
+            f"{maker} {styles[group]} No. {item + 1}"
+            for item, (maker, group) in enumerate(zip(makers, self.item_group, strict=True))
+        ]
+        return pa.table({ITEM: self.item_ids, "name": names, "style": styles[self.item_group], "brewery": makers})

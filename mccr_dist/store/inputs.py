@@ -51,7 +51,7 @@ def list_inputs(location: Location) -> list[SourceFile]:
 def _require_bucket(fs: fsspec.AbstractFileSystem, path: str) -> None:
     """s3fs answers for a missing bucket as it does for a missing key; a plain listing tells them apart."""
     bucket, _, key = path.partition("/")
-    fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=key, MaxKeys=1)
+    fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=f"{key}/", MaxKeys=1)
 
 
 def _find(location: Location) -> _Entries:

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from mccr_dist import columns
 from mccr_dist.errors import InputError
+from mccr_dist.store.formats import read_rows
 from mccr_dist.store.id_types import as_text, from_text
 from mccr_dist.store.runs import RunFolder
 
@@ -19,15 +18,7 @@ def part_name(shard: int) -> str:
 
 def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa.Table]:
     """The rows of these users, given as strings, in the named files. Only row groups that hold one are read whole."""
-    found = []
-    for name in names:
-        with (run / f"topn/{name}").open() as stream:
-            file = pq.ParquetFile(stream)
-            for group in range(file.num_row_groups):
-                ids = as_text(file.read_row_group(group, [columns.USER])[columns.USER])
-                if pc.any(wanted := pc.is_in(ids, users)).as_py():
-                    found.append(file.read_row_group(group).filter(wanted).replace_schema_metadata())
-    return found
+    return [table for name in names for table in read_rows(run / f"topn/{name}", columns.USER, users)]
 
 
 def typed_users(users: pa.Array, kind: pa.DataType) -> pa.Array:

@@ -94,15 +94,17 @@ class Location:
     def _filesystem(self) -> tuple[fsspec.AbstractFileSystem, str]:
         if self.is_local:
             return fsspec.filesystem("file"), self.uri
-        options: dict[str, Any] = {}
-        if self.is_s3:
-            options = {
-                "endpoint_url": self.settings.endpoint_url,
-                "use_listings_cache": False,  # a cached listing misses other writers' files
-                "config_kwargs": {"retries": {"total_max_attempts": 1}, "read_timeout": 60},
-            }
         try:
-            return fsspec.url_to_fs(self.uri, **options)
+            if not self.is_s3:
+                return fsspec.url_to_fs(self.uri)
+            from mccr_dist.store.s3 import S3
+
+            filesystem = S3(
+                endpoint_url=self.settings.endpoint_url,
+                use_listings_cache=False,  # a cached listing misses other writers' files
+                config_kwargs={"retries": {"total_max_attempts": 1}, "read_timeout": 60},
+            )
+            return filesystem, self.uri.partition("://")[2]
         except ImportError as error:
             raise InputError(f"{self} needs a package that is not installed: {error}.") from error
 

@@ -153,10 +153,13 @@ def _finished(run: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def require_whole(run: RunFolder) -> None:
     """Raise unless every file of the run's lists is inside the output and as it was written. This reads them all."""
-    _finished(run)
+    lists = _finished(run)[1]
+    for folder in (*map(run.list_folder, lists.get("named", ())), *[run / "similar"] * lists.get("similar", False)):
+        if not (folder / "_manifest.json").exists():
+            raise DamagedFile(f"{folder} has lost its manifest, so run {run.id} cannot be published. Use another run.")
     sizes = {
         folder / name: size
-        for folder in run.list_folders()
+        for folder in (*run.list_folders(), run / "similar")
         for name, size in (read_manifest(folder / "_manifest.json") or {}).get("files", {}).items()
     }
     if linked := next((file for file in sizes if not run.owns(file)), None):
@@ -191,6 +194,10 @@ def _point(run: RunFolder, history: Callable[[Pointer | None, str], Pointer]) ->
         past = history(current, record["started"])
         pointer = {"format": FORMAT, "run": run.id, "topn": f"runs/{run.id}/topn", "started": record["started"]}
         pointer |= {"published": now(), **_counts(lists)}
+        if lists.get("named"):
+            pointer["lists"] = {name: f"runs/{run.id}/lists/{name}" for name in lists["named"]}
+        if lists.get("similar"):
+            pointer["similar"] = f"runs/{run.id}/similar"
         pointer["history"] = [name for name in past["history"] if name != run.id][:_REMEMBERED]
         undone = (current or {}).get("rolled_back", {}) | past.get("rolled_back", {})
         if undone := [(name, time) for name, time in undone.items() if name != run.id]:

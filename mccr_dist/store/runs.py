@@ -47,14 +47,27 @@ class RunFolder:
 
     def list_folders(self) -> list[Location]:
         """The finished folders of users' lists. Each holds a `_manifest.json` and a file for each shard."""
-        return [folder for folder in (self / "topn",) if (folder / "_manifest.json").exists()]
+        folders = [self.list_folder(name) for name in (None, *(self / "lists").children())]
+        return (
+            [folder for folder in folders if (folder / "_manifest.json").exists()]
+            if (folders[0] / "_manifest.json").exists()
+            else []
+        )
+
+    def list_folder(self, name: str | None = None) -> Location:
+        """That of a named list, or of the main one."""
+        return self / (f"lists/{name}" if name else "topn")
+
+    def list_file(self, name: str | None, file: str) -> Location:
+        """A list's `fallback.parquet` or `candidates.safetensors`, where a reader of its folder does not meet it."""
+        return self / (f"lists/{name}/_{file}" if name else file)
 
     def record(self) -> dict[str, Any] | None:
         """When the run started and the input files that it pinned; None where there is no such run."""
         return read_manifest(self / "run.json")
 
-    def lists_manifest(self) -> dict[str, Any] | None:
-        return read_manifest(self / "topn/_manifest.json")
+    def lists_manifest(self, name: str | None = None) -> dict[str, Any] | None:
+        return read_manifest(self.list_folder(name) / "_manifest.json")
 
     def metrics(self) -> dict[str, Any] | None:
         return read_manifest(self / "metrics.json")

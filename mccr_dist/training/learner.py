@@ -44,7 +44,7 @@ class Learner:
         self.best = copy.deepcopy(self.average)
         self._job, self._ranks = job, ranks
         groups = [
-            {"params": [parameter], "weight_decay": 2 * _penalty(name, parameter, job.loss, encoder)}
+            {"params": [parameter], "weight_decay": 2 * _penalty(name, job.loss, encoder)}
             for name, parameter in self.model.named_parameters()
         ]
         self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=(0.9, 0.99), fused=True)
@@ -127,9 +127,11 @@ class Learner:
         return {"model": self.model, "average": self.average, "best": self.best}
 
 
-def _penalty(name: str, parameter: Tensor, settings: LossSettings, encoder: Encoder) -> float:
+def _penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
-    is_embedding = name.startswith("tables.") and not name.endswith("_bias")
-    # Trained on windows, a model sees few targets, and it is their number that says how far the rows may be trusted.
-    rows = max(sum(encoder.sizes.shard_ratings) / 30, 1500) if encoder.timed else len(parameter)
-    return settings.l2 + (settings.row_l2 / rows if is_embedding else 0)
+    if name.endswith("_bias") or not name.startswith(("tables.", "categories.")):
+        return settings.l2
+    sizes = encoder.sizes
+    if encoder.timed:  # it sees few targets, and their number says how far the rows may be trusted
+        return settings.l2 + settings.row_l2 / max(sum(sizes.shard_ratings) / 30, 1500)
+    return settings.l2 + settings.row_l2 / (sizes.users if name.startswith("tables.user") else sizes.rated_items)

@@ -34,7 +34,9 @@ def validate(
         users.memo[scorer] = embed_users(encoder, edges, items)
         scores = combine(*(part.score(users) for part in (scorer, scorer.exposure) if part))
         try:
-            sums += accuracy_sums(scores.top(CUTOFF, users.rated)[1], truth[chosen], CUTOFF)
+            sums += accuracy_sums(
+                scores.top(CUTOFF, users.rated, np.arange(graph.info.rated_items))[1], truth[chosen], CUTOFF
+            )
         except ValueError:  # the scores are not finite
             sums += math.nan
     count, _, recall, ndcg = ranks.all_reduce(torch.from_numpy(sums)).tolist()

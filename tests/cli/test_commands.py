@@ -1,6 +1,7 @@
 """The commands and the output folder that scripts depend on."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
+from mccr_dist import Recommender
 from tests.helpers import assert_valid_lists
 
 RUN = Path("out/runs/a")
@@ -26,7 +28,9 @@ def test_run_publishes_the_promised_files(mccr):
     assert read_json("out/latest.json").items() >= {"format": 1, "run": "a", "topn": "runs/a/topn"}.items()
     lists = pq.read_table(RUN / "topn")
     criteria = ["score_aroma", "score_taste", "score_appearance"]
-    assert lists.column_names == ["user_id", "item_id", "rank", "score", "source", *criteria]
+    predicted = ["predicted_overall", *(name.replace("score", "predicted") for name in criteria)]
+    first = ["user_id", "item_id", "rank", "score", "source"]
+    assert lists.column_names == [*first, *criteria, "item_name", *predicted, "because_item_id"]
     assert_valid_lists(lists.to_pandas(), pd.read_parquet("ratings.parquet"), 7)
 
     job = yaml.safe_load((RUN / "job.yaml").read_text())
@@ -88,9 +92,14 @@ def test_show_prints_a_users_list(mccr):
 
     rows = json.loads(mccr(f"show out {user} --json").out)
     assert [(row["item_id"], row["item_name"]) for row in rows] == [(item, f"The {item}") for item in items]
-    assert [line.split()[1] for line in mccr(f"show out {user} -n 3").out.splitlines()] == ["item_id", *items[:3]]
-    code, out, err = mccr("show out nobody")
-    assert (code, out) == (2, "") and "'nobody'" in err
+    history, _, listed = mccr(f"show out {user} -n 3").out.partition("Their list")
+    assert [line.split()[1] for line in listed.splitlines()[1:]] == ["item_id", *items[:3]]
+    assert f"The {ratings[ratings.user_id == user].nlargest(1, 'time').item_id.item()} " in history.splitlines()[2]
+    assert "because they liked" in listed and "What drives their overall rating" in history
+    assert {len(number) for number in re.findall(r"\d\.(\d+)", history + listed)} == {2}
+    code, out, err = mccr("show out nobody --json")
+    assert code == 0 and "gets the fallback list" in err
+    assert json.loads(out) == Recommender.load("out").recommend("nobody", len(items)).to_pylist()
 
 
 def test_synth_writes_seeded_ratings_that_a_job_reads(mccr):

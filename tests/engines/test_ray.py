@@ -17,6 +17,7 @@ from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import TrainingError
 from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays
 from tests.helpers import PAIR, assert_valid_lists, folder_of, lists_of, settings_for, small_job, synthetic
@@ -134,3 +135,21 @@ def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
     with pytest.raises(TrainingError, match="loss is not finite at step 2"):
         api.run(settings, progress=False, run_id="a", **TWO_WORKERS)
     assert not (tmp_path / "out/latest.json").exists()
+
+
+def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_both_engines(tmp_path):
+    site = {
+        "split.kind": "auto",
+        "items": synthesize_catalogue(80, 60, 3).to_pandas(),
+        "lists": {"max_per": {"style": 2}, "new_item_slots": 1},
+        "named_lists.aroma.rank_by": "aroma",
+        "similar.top_n": 3,
+    }
+    settings = settings_for(tmp_path, FRAME[~FRAME.item_id.isin(["i1", "i2", "i3"])], JOB, site)
+    local, on_ray = (folder_of(api.run(settings, progress=False, **engine)) for engine in ({}, TWO_WORKERS))
+    one, two = (read_arrays(run / "model/final.safetensors") for run in (local, on_ray))
+    assert "exposure.user_weights.bias" in one and "categories.weight" in one
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=1e-4, err_msg=name)
+    for folder in ("topn", "lists/aroma", "similar"):
+        pd.testing.assert_frame_equal(*(pd.read_parquet((run / folder).uri) for run in (local, on_ray)), atol=1e-3)

@@ -14,6 +14,7 @@ from mccr_dist.models.base import Fitted, Model
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import MODELS, model_class
 from mccr_dist.ranking.scorer import OffsetScorer, Scores, combine
+from mccr_dist.ratings.synth import synthesize_catalogue
 from tests.helpers import assert_valid_lists, lists_of, published, settings_for, synthetic
 from tests.models.placement import GPU, Misplaced, StandInGpu
 
@@ -23,6 +24,12 @@ CASES = {name: {"model.encoder": name} for name in MODELS} | {
     "debiased": {"preset": "debiased"},
     "by time": {"split.kind": "time", "lists.satisfaction": 1},
     "less popular": {"lists.popularity": 0.5, "item_item.weight": 0.5},
+    "with rules": {
+        "items": synthesize_catalogue(40, 30, 3),
+        "lists": {"max_per": {"style": 10}},
+        "named_lists.new.new_item_slots": 2,
+        "similar.top_n": 3,
+    },
     "fused": {"lists.fuse_weight": 1, "item_item.weight": 0.5},
     "by a criterion": {"lists.rank_by": "aroma"},
 }

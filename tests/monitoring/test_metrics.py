@@ -61,7 +61,18 @@ def test_a_whole_run_sets_every_metric_with_bounded_labels():
     samples = [sample for family in metrics.registry.collect() for sample in family.samples]
     assert GAUGES.keys() <= {sample.name for sample in samples}
     labels = {label for sample in samples for label in sample.labels}
-    assert labels == {"pipeline", "stage", "rank", "term", "system", "cutoff", "check", "outcome", "component"}
+    assert labels == {
+        "pipeline",
+        "stage",
+        "rank",
+        "term",
+        "system",
+        "cutoff",
+        "column",
+        "check",
+        "outcome",
+        "component",
+    }
 
 
 def test_what_is_not_known_yet_is_absent():

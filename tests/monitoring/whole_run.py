@@ -19,8 +19,9 @@ EVENTS = [
     events.Evaluated(
         {
             "model": {"ndcg@20": 0.12, "recall@20": 0.23, "arp@20": 31, "coverage@20": 0.4, "users": 90},
-            "popularity": {"ndcg@20": 0.05},
-        }
+            "popularity": {"ndcg@20": 0.05, "top_ndcg@20": 0.04, "hit_rating@20": 3.9},
+        },
+        {"aroma": {"model": 0.5, "baseline": 0.6, "ratings": 70}},
     ),
     events.UsersScored(users=80, fallback=20, total=100),
     events.Checked({"valid_lists": True, "input_size": False}, {"input_size": (0.5, 0.2)}),

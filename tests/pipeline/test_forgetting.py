@@ -68,7 +68,7 @@ def test_the_user_is_in_no_file_and_every_other_list_is_unchanged(night, command
     assert holders(night.output) == [] and night.lists().equals(others(before))
     assert stored_ratings(night.path("second")) == len(RATINGS) - len(THEIRS)
     assert night.path("second", "report.html").exists()
-    assert command("show", night.output, USER)[0] == 2
+    assert "has no ratings" in command("show", night.output, USER)[2]
     longer = Recommender.load(night.output).recommend([USER, "", "u4"], ITEMS, unknown_users="skip")
     assert set(by_user(longer)) == {"u4"}
 

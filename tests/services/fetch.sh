@@ -34,6 +34,14 @@ if missing "${from_conda[@]}"; then
   link conda/bin "${from_conda[@]}"
 fi
 
+for_recipes=(postgres initdb psql redis-server redis-cli)
+if missing "${for_recipes[@]}"; then
+  need micromamba "${for_recipes[*]}"
+  rm -rf "$services/stores"
+  micromamba create --quiet --yes --prefix "$services/stores" --channel conda-forge postgresql redis-server
+  link stores/bin "${for_recipes[@]}"
+fi
+
 from_debian=(prometheus promtool prometheus-pushgateway)
 if missing "${from_debian[@]}"; then
   need apt-get "${from_debian[*]}"
@@ -55,7 +63,7 @@ if missing "${from_debian[@]}"; then
   link debian/usr/bin "${from_debian[@]}"
 fi
 
-if missing "${from_conda[@]}" "${from_debian[@]}"; then
+if missing "${from_conda[@]}" "${for_recipes[@]}" "${from_debian[@]}"; then
   echo "The packages did not hold every program. Remove $services and run fetch.sh again." >&2
   exit 1
 fi

@@ -40,12 +40,32 @@ CHECKS = {
     "list_turnover": Rule(lists.list_turnover, "max_list_turnover"),
     "item_filters": Rule(lists.item_filters, "max_filter_shrink"),
 }
+_FOR_EACH_LIST = ("valid_lists", "accuracy_held", "fallback_share", "list_count", "item_filters")
 
 
 def run_checks(metrics: Metrics, previous: Metrics | None, settings: CheckSettings) -> dict[str, Check]:
     """`previous` are the published run's metrics."""
     evidence = Evidence(metrics, previous or {}, settings)
-    return {name: _verdict(rule, evidence) for name, rule in CHECKS.items()}
+    checks = {name: _verdict(rule, evidence) for name, rule in CHECKS.items()}
+    for name in metrics["lists"].get("named", ()):
+        own = Evidence(_of_list(metrics, name), _of_list(previous or {}, name), settings)
+        checks |= {f"{check}:{name}": _verdict(CHECKS[check], own) for check in _FOR_EACH_LIST}
+    return checks
+
+
+def _of_list(metrics: Metrics, name: str) -> Metrics:
+    """A run's metrics with a named list in the main one's place; empty where the run has no such list."""
+    if name not in metrics.get("lists", {}).get("named", {}):
+        return {}
+    validation, comparison = metrics["validation"], metrics.get("comparison") or {}
+    found = validation.get("named", {}).get(name, {"users": 0, "figures": {}})
+    systems = validation["systems"] | {"model": found["figures"]}
+    settings = [key.replace(f"named_lists.{name}.", "lists.") for key in comparison.get("settings", ())]
+    return metrics | {
+        "lists": metrics["lists"]["named"][name],
+        "validation": {"users": found["users"], "systems": systems},
+        "comparison": comparison and comparison | {"settings": settings},
+    }
 
 
 def _verdict(rule: Rule, evidence: Evidence) -> Check:

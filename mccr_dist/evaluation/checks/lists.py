@@ -12,7 +12,7 @@ from mccr_dist.evaluation.checks.ratings import DAY
 # A short deny list halves whenever an item or two come back.
 _FEW_ITEMS = 10
 # The keys and sections that change every list on purpose.
-_RANKING = ("preset", "seed", "split", "graph", "model", "loss", "item_item", "train", "lists")
+_RANKING = ("preset", "items.categories", "seed", "split", "graph", "model", "loss", "item_item", "train", "lists")
 
 
 def list_faults(

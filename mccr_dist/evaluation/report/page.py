@@ -13,6 +13,7 @@ from mccr_dist.evaluation.report.charts import Bars, Lines, bars, lines
 SYSTEMS = {
     "model": "This model",
     "without_item_item": "Without item-item",
+    "without_dials": "Without the dials",
     "popularity": "Popularity",
     "trending": "Trending",
 }

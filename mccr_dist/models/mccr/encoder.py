@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.graph.wiring import SIDES, Route, Side
+from mccr_dist.models.categories import Categories
 from mccr_dist.models.encoder import Embeddings, Encoder, State, mean
 from mccr_dist.models.mccr.mixing import mix
 from mccr_dist.models.mccr.settings import MccrSettings
@@ -47,6 +48,7 @@ class MccrEncoder(Encoder):
             for view in range(views if settings.local_vectors else 0):
                 self.add_table(side, f"view{view}")
         self.add_bias()
+        self.categories = Categories(sizes, settings.dim) if sizes.categories else None
         if settings.centre:  # each item's weight in the mean
             self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
         attends = self.scored_criteria > 1 and settings.attention == "softmax"
@@ -55,8 +57,8 @@ class MccrEncoder(Encoder):
         gated = views > 1 and settings.gates
         self.gates = nn.Parameter(torch.zeros(depth, views - 1, settings.dim)) if gated else None
 
-    def start_from(self, likes: Tensor) -> None:
-        super().start_from(likes)
+    def start_from(self, likes: Tensor, categories: Tensor) -> None:
+        super().start_from(likes, categories)
         if self.settings.centre:
             self.tables["item_share"].copy_(likes[:, 0] ** 0.75)
 
@@ -69,11 +71,14 @@ class MccrEncoder(Encoder):
     def start(self, side: Side, nodes: Tensor) -> State:
         if side not in self.learned:
             return State(None)
+        table: Tensor = self.tables[f"{side}_global"]
+        if side == "item" and self.categories is not None:
+            table = table + self.categories()
         if side == "item" and self.settings.centre:
             shares = self.tables["item_share"]
-            whole = centred_rows(self.tables["item_global"], nodes, shares / shares.sum().clamp(min=1e-12))
+            whole = centred_rows(table, nodes, shares / shares.sum().clamp(min=1e-12))
         else:
-            whole = self.rows(side, "global", nodes)
+            whole = table.index_select(0, nodes)
         views = range(self.wiring.routes[side].views)
         local = self.settings.local_vectors
         return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
@@ -124,3 +129,14 @@ class InductiveEncoder(MccrEncoder):
     """Only items have vectors, and the sides take turns. A new user is served with no training."""
 
     learned, turns = ("item",), (("user",), ("item",))
+
+    def mixing(self, attention: Tensor | None, users: int) -> tuple[Tensor, Tensor] | None:
+        if self.settings.transform or self.settings.local_vectors or len(self.wiring.layers) > 2:
+            return None
+        views = self.wiring.routes["user"].views
+        weights, gates = torch.ones(views, users), torch.ones(views, self.settings.dim)
+        if attention is not None:
+            weights[1 : 1 + len(attention)] = attention.cpu()
+        if self.gates is not None:
+            gates[1:] = self.gates[0].cpu()
+        return weights, gates

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 import torch
 
-from mccr_dist.config import Job
+from mccr_dist.config import Job, build_job
+from mccr_dist.config.effects import changed_keys
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError, MccrError
 from mccr_dist.models.base import Fitted, Model
@@ -25,6 +26,7 @@ from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import TrainingTask, micro_batches
 
 COLD_GROWTH = 1.25
+_NOT_BY_TIME = ("train.target_share", "train.batch_size", "train.hold_out", "model.item_bias", "model.bias_prior")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Initializer:
         job, source = self.job, self.source
         if source is None:
             encoder = self.model.new(self.graph.info, job.seed)
-            encoder.start_from(torch.tensor(self.graph.item_degrees(refit), dtype=torch.float32))
+            likes = torch.tensor(self.graph.item_degrees(refit), dtype=torch.float32)
+            encoder.start_from(likes, torch.tensor(self.graph.categories[1]))
             # A window's validation is noisy, and an early model that wins by luck would cut the refit short.
             first = min(job.train.min_steps, job.train.max_steps) * encoder.timed
             return encoder, Progress(
@@ -62,7 +65,11 @@ class Initializer:
 def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     job, graph, engine = context.job, context.graph, context.engine
     begin = Initializer(job, graph, source)
-    needed = require_memory(job, graph.info, begin.model.blank(graph.info), engine.worker_memory())
+    blank = begin.model.blank(graph.info)
+    needed = require_memory(job, graph.info, blank, engine.worker_memory())
+    usual = build_job({"preset": job.preset, "model.encoder": job.model.encoder, "loss.kind": job.loss.kind})
+    if unused := [key for key in changed_keys(usual, job) if key in _NOT_BY_TIME and blank.timed]:
+        context.warn(f"no effect, since the model is trained by time: {', '.join(unused)}")
     context.emit(Notice(f"{graph.info.shards} shards, {engine.device()}, about {needed / GIB:.1f} GiB per worker"))
     if job.workers > (per_step := micro_batches(job, graph.info.shards)):
         context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
@@ -132,7 +139,9 @@ def incompatibility(source: ModelStore, context: Context) -> str | None:
         return f"its split was of kind {kinds[0]}, and now it is {kinds[1]}"
 
     def shapes(model: Model, timed: bool) -> tuple[Any, ...]:
-        tensors = model.blank(replace(old, timed=timed)).state_dict() if isinstance(model, GraphModel) else {}
+        tensors = (
+            model.blank(replace(old, timed=timed, categories=0)).state_dict() if isinstance(model, GraphModel) else {}
+        )
         return type(model), {name: tensor.shape for name, tensor in tensors.items()}
 
     same = shapes(source.info().model, old.timed) == shapes(model_of(context.job.model), new.timed)

@@ -28,6 +28,9 @@ def evaluate(context: Context) -> None:
     info, lists = models.info(), context.job.lists
     ranker = load_ranker(models, info, data, lists, context.service)
     systems = {"model": ranker} | _baselines(ranker.purpose, info, data)
+    if ranker.popularity != 1 or any(ranker.satisfaction):
+        systems["without_dials"] = replace(ranker, popularity=1, satisfaction=())
+    named = {name: with_dials(ranker, info, data, context.job.for_list(name).lists) for name in context.job.named_lists}
     if ranker.item_item_weight and not ranker.view:
         systems["without_item_item"] = replace(ranker, item_item_weight=0)
     positions = _dial_positions(ranker) if "final" in context.kept else {}
@@ -36,7 +39,7 @@ def evaluate(context: Context) -> None:
         for dial in positions
         for position in positions[dial]
     }
-    rankers: dict[Any, Ranker] = {**systems, **dialled}
+    rankers: dict[Any, Ranker] = {**systems, **dialled, **{(name,): one for name, one in named.items()}}
     tallies = measure(rankers, data, context.job.evaluation.max_users, dict.fromkeys(dialled, DIAL_USERS))
     users, counts = tallies["model"].users, graph.item_degrees(False)[:, -1]
     if not users:
@@ -47,6 +50,11 @@ def evaluate(context: Context) -> None:
         "purpose": {name: share for name, share in zip(graph.info.views, ranker.purpose, strict=True) if share},
         "systems": {name: tallies[name].figures(counts) for name in systems},
         "bias": {name: tallies[name].bias_metrics(counts, graph.info.criteria) for name in systems},
+        "named": {
+            name: {"users": tally.users, "figures": tally.figures(counts)}
+            for name in named
+            if (tally := tallies[(name,)]).users
+        },
         "dials": {
             dial: [{"position": one, **tallies[dial, one].figures(counts)} for one in found]
             for dial, found in positions.items()
@@ -68,7 +76,7 @@ def _dial_positions(ranker: Ranker) -> dict[str, tuple[float, ...]]:
     """Satisfaction needs ratings that vary, and a list by criteria cannot have it at 0."""
     positions: dict[str, tuple[float, ...]] = {"popularity": (0, 0.25, 0.5, 0.75, 1)}
     if isinstance(ranker.ratings, RatingModel) and ranker.ratings.scale[1] @ ranker.purpose > 0:
-        return positions | {"satisfaction": (0 if ranker.purpose[0] == 1 else 0.25, 0.5, 1, 1.5, 2.5)}
+        return positions | {"satisfaction": (0 if ranker.purpose[0] == 1 else 0.5, 1, 2, 3)}
     return positions
 
 

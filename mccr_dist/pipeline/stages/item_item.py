@@ -59,10 +59,11 @@ def _carried(source: ModelStore, context: Context, info: ModelInfo, drift: float
 
 def _fit(which: Which, models: ModelStore, job: Job, timed: bool) -> dict[str, str]:
     graph = models.graph
+    settings = job.item_item.model_copy(update={"max_items": min(job.item_item.max_items, graph.info.rated_items)})
     if timed:
-        fitted = fit_on_recent(graph, which == "final", job.item_item)
+        fitted = fit_on_recent(graph, which == "final", settings)
     else:
-        fitted = fit_item_item(graph.likes(which == "final"), graph.info.items, job.item_item)
+        fitted = fit_item_item(graph.likes(which == "final"), graph.info.items, settings)
     return models.write(f"item-item-{which}", asdict(fitted))
 
 

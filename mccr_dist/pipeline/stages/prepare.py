@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from mccr_dist import columns, ratings
 from mccr_dist.config.data import Threshold
 from mccr_dist.data import splits, views
+from mccr_dist.data.catalogue import categories_of
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.data.timeline import Timeline, add_entries
 from mccr_dist.errors import InputError
@@ -77,6 +78,8 @@ def prepare(context: Context) -> None:
     split = _split(context, reading, pruned, turn, latest)
     splitter, histograms, ends = split.splitter, split.histograms, split.ends
     items = _named(pruned.items.take(np.argsort(-split.weights, kind="stable")), reading.names)
+    rated = len(items)
+    items, catalogued = _with_catalogue(context, items, reading.catalogue, summary["warnings"])
     cuts = {view: _cut(rule, scales[view], histograms.get(view)) for view, rule in reading.thresholds.items()}
 
     overall = scales[columns.OVERALL]
@@ -106,7 +109,7 @@ def prepare(context: Context) -> None:
         "below_minimum": counted.ratings - pruned.ratings,
         "ratings": pruned.ratings,
         "users": sum(users),
-        "items": len(items),
+        "items": rated,
         **dict(zip(("training", "validation", "unused"), np.sum(roles, axis=0).tolist(), strict=True)),
         "views": {
             view: {"low": scales[view].low, "high": scales[view].high, "threshold": cut, "liked": int(liked)}
@@ -126,6 +129,8 @@ def prepare(context: Context) -> None:
         summary=summary,
         timed=ends is not None,
         valued=True,
+        unrated_items=len(items) - rated,
+        **catalogued,
         seconds=time.perf_counter() - started,
     )
     write_manifest(context.graph.manifest, asdict(info))
@@ -238,6 +243,26 @@ def _named(items: pa.Table, names: pa.Table | None) -> pa.Table:
     if names is not None:
         found = pc.coalesce(names[columns.ITEM_NAME].take(pc.index_in(items[columns.ITEM], names[columns.ITEM])), found)
     return pa.table({columns.ITEM: items[columns.ITEM], columns.ITEM_NAME: found})
+
+
+def _with_catalogue(
+    context: Context, rated: pa.Table, catalogue: pa.Table | None, warnings: list[str]
+) -> tuple[pa.Table, dict[str, Any]]:
+    """Store the catalogue. Returns the rated items followed by those that only it has, and the categories' sizes."""
+    if catalogue is None:
+        return rated, {}
+    if (lacking := pc.is_in(rated[columns.ITEM], catalogue[columns.ITEM]).combine_chunks().false_count) == len(rated):
+        raise InputError("No rated item is in the catalogue. Check that its ids are spelled as in the ratings.")
+    if lacking:
+        warnings.append(f"{lacking:,} of the {len(rated):,} rated items are not in the catalogue")
+    dropped = pa.array(context.job.input.drop_items, pa.string())
+    known = pc.or_(pc.is_in(catalogue[columns.ITEM], rated[columns.ITEM]), pc.is_in(catalogue[columns.ITEM], dropped))
+    unrated = catalogue.select(rated.column_names).filter(pc.invert(known)).sort_by(columns.ITEM)
+    items = _named(pa.concat_tables([rated, unrated.cast(rated.schema)]), catalogue)
+    aligned = catalogue.take(pc.index_in(items[columns.ITEM], catalogue[columns.ITEM]))
+    names, of_items = categories_of(aligned, context.job.items.categories)
+    context.graph.write_catalogue(aligned, names, of_items)
+    return items, {"categories": len(names), "categories_per_item": of_items.shape[1]}
 
 
 def _require_likes(likes: np.ndarray, cut: views.Cut) -> None:

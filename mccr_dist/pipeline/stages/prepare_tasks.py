@@ -82,7 +82,7 @@ def _gather(run: RunFolder, staged: list[Staged], span: range, shards: int) -> p
         groups = np.flatnonzero((first < span.stop) & (span.start <= last)).tolist()
         if groups or not parts:
             with (run / file.name).open() as stream:
-                table = pq.ParquetFile(stream).read_row_groups(groups)
+                table = pq.ParquetFile(stream, pre_buffer=False).read_row_groups(groups, use_threads=False)
             owners = shard_of(table[USER_HASH].to_numpy(), shards)
             parts.append(table.filter((span.start <= owners) & (owners < span.stop)))
     return pa.concat_tables(parts)

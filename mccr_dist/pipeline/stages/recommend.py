@@ -17,12 +17,14 @@ from mccr_dist.evaluation.checks.accuracy import FIGURE
 from mccr_dist.evaluation.tally import ListTally
 from mccr_dist.monitoring.events import UsersScored
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.filters import Filters
+from mccr_dist.pipeline.filters import Filters, filters_of
+from mccr_dist.pipeline.list_making import list_ranker
 from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.pipeline.stage import RECOMMEND
+from mccr_dist.pipeline.stages.similar import write_similar
 from mccr_dist.ranking.list_tables import fallback_table, personal_table
-from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.ranker import Lists, Ranker
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.store.forgotten import ERASED, Forgotten
 from mccr_dist.store.formats import write_arrays, write_lists, write_manifest, write_table
@@ -43,55 +45,76 @@ class _Written:
 
 
 def recommend(context: Context) -> None:
+    """The main list's manifest is written last, and names the others."""
     started = time.perf_counter()
-    job, run, graph, models = context.job, context.run, context.graph, ModelStore(context.run)
-    given = Filters.read(job)  # only now, since the files may have been edited while the model trained
-    filters = given.without(Forgotten.read(run.output))
-    candidates = filters.candidates(graph)
-    wanted, unknown = filters.audience(graph, job.lists.unknown_users)
-    ranker = load_ranker(models, models.info(), context.dataset("final"), job.lists, context.service)
+    job, run, models, data = context.job, context.run, ModelStore(context.run), context.dataset("final")
+    filters = filters_of(job)  # only now, since the files may have been edited while the model trained
+    info, manifests = models.info(), {}
+    ranker = load_ranker(models, info, data, job.lists, context.service)
     final = _measure_final(context, ranker)
-    ranker = replace(ranker, candidates=candidates)
-    write_arrays(run / "candidates.safetensors", {"items": candidates})
+    for folder in ("topn/", "lists/", "similar/"):
+        run.remove(RECOMMEND.files, folder)
+    for name, given in filters.items():
+        allowed = given.candidates(context.graph)
+        write_arrays(run.list_file(name, "candidates.safetensors"), {"items": allowed})
+        ruled = list_ranker(ranker, info, data, job.for_list(name), allowed)
+        manifests[name] = _write_list(context, name, ruled, given)
+        if name:
+            write_manifest(run.list_folder(name) / "_manifest.json", manifests[name])
+    if job.similar.top_n:
+        write_similar(context, ruled, job.similar.top_n)
+    main = manifests.pop(None) | {"final": final, "similar": bool(job.similar.top_n)}
+    named = {name: {key: value for key, value in one.items() if key != "files"} for name, one in manifests.items()}
+    write_manifest(run / "topn/_manifest.json", main | {"named": named, "seconds": time.perf_counter() - started})
+
+
+def _write_list(context: Context, name: str | None, ranker: Ranker, given: Filters) -> dict[str, Any]:
+    """Returns its manifest."""
+    job, run, graph = context.job.for_list(name), context.run, context.graph
+    filters = given.without(Forgotten.read(run.output))
+    wanted, unknown = filters.audience(graph, job.lists.unknown_users)
     fallback = fallback_table(graph, ranker, job.top_n)
-    write_table(run / "fallback.parquet", fallback)
+    write_table(run.list_file(name, "fallback.parquet"), fallback)
 
     total = graph.info.users - _erased(run, graph) if wanted is None else len(wanted) + len(unknown)
-    run.remove(RECOMMEND.files, "topn/")
     files, counts, faults = {}, Counter[str](), Counter[str]()
     tally: ListTally | None = None
     attention = np.zeros(0)
-    shared = (run, ranker, job.top_n, wanted, unknown, fallback)
+    shared = (run, name, ranker, job.top_n, wanted, unknown, fallback)
     for index, written in enumerate(context.engine.map(_write_shard, context.shards, *shared)):
         files[part_name(index)] = written.size
         counts, faults = counts + written.counts, faults + written.faults
         tally = written.tally if tally is None else tally + written.tally
         if written.attention is not None:
             attention = attention + written.attention if len(attention) else written.attention
-        context.emit(UsersScored(counts["users"], counts["fallback"], total))
+        if name is None:
+            context.emit(UsersScored(counts["users"], counts["fallback"], total))
     assert tally is not None
     if counts["users"] != total:
         faults["missing users"] = total - counts["users"]
 
+    lists, where = job.lists, f"list {name}: " if name else ""
+    if counts["short"] and (lists.require or lists.max_per):
+        context.warn(f"{where}the rules leave too few items, so {counts['short']:,} lists are shorter than {job.top_n}")
+    if empty := max(lists.new_item_slots * (total - len(unknown)) - counts["new_items"], 0):
+        context.warn(f"{where}there are too few new items, so {empty:,} of their places went to other items")
+
     ratings, criteria = graph.item_degrees(True)[:, -1], graph.info.criteria
-    manifest: dict[str, Any] = {
+    return {
         "files": files,
         "top_n": job.top_n,
-        **{name: counts[name] for name in ("users", "rows", "fallback", "without_items")},
+        **{key: counts[key] for key in ("users", "rows", "fallback", "without_items", "short", "new_items")},
         "everyone": wanted is None,
         "unknown_users": 0 if filters.users is None or wanted is None else len(filters.users) - len(wanted),
         "filters": given.digests(),
-        "listable": len(candidates),
+        "listable": len(ranker.candidates),
         "denied": filters.denied(graph),
-        "final": final,
         "faults": dict(faults),
         "exposure": tally.figures(ratings),
         **tally.bias_metrics(ratings, criteria),
         "attention": dict(zip(criteria, (attention / graph.info.users).tolist(), strict=False)),
         "criterion_factors": dict(zip(criteria, ranker.model.criterion_factors.tolist(), strict=False)),
-        "seconds": time.perf_counter() - started,
     }
-    write_manifest(run / "topn/_manifest.json", manifest)
 
 
 def _measure_final(context: Context, ranker: Ranker) -> dict[str, Any]:
@@ -108,7 +131,14 @@ def _erased(run: RunFolder, graph: GraphStore) -> int:
 
 
 def _write_shard(
-    index: int, run: RunFolder, ranker: Ranker, n: int, wanted: pa.Array | None, unknown: pa.Array, fallback: pa.Table
+    index: int,
+    run: RunFolder,
+    name: str | None,
+    ranker: Ranker,
+    n: int,
+    wanted: pa.Array | None,
+    unknown: pa.Array,
+    fallback: pa.Table,
 ) -> _Written:
     graph = GraphStore(run / "graph")
     ids, users = graph.user_ids(index), UserBatch.of(graph, index, with_validation=True)
@@ -117,7 +147,7 @@ def _write_shard(
     table, lists = personal_table(ranker, users, ids, n)
     unknown = unknown.filter(shard_of(hash_ids(unknown), graph.info.shards) == index)
     table = pa.concat_tables([table, for_unknown_users(fallback, unknown)])
-    location = run / f"topn/{part_name(index)}"
+    location = run.list_folder(name) / part_name(index)
     write_lists(location, table)
 
     return _Written(
@@ -127,8 +157,23 @@ def _write_shard(
             rows=len(table),
             fallback=int(lists.fallback.sum()) + len(unknown),
             without_items=int((lists.items < 0).all(1).sum()),
+            short=int(((lists.items >= 0).sum(1) < n).sum()),
+            new_items=0 if lists.new is None else int(lists.new.sum()),
         ),
-        list_faults(lists.scores, lists.items, users.rated, ranker.candidates, n),
+        _faults(ranker, lists, users, n),
         ListTally.of(lists.items, users.liked, criterion_classes(graph.item_degrees(True))),
         ranker.model.attention(users),
     )
+
+
+def _faults(ranker: Ranker, lists: Lists, users: UserBatch, n: int) -> Counter[str]:
+    """A cap may rightly leave a list short, and only a place for new items may hold an unrated one."""
+    listable = ranker.candidates if ranker.new_items is None else np.union1d(ranker.candidates, ranker.new_items.pool)
+    faults = list_faults(lists.scores, lists.items, users.rated, listable, n)
+    if ranker.caps is not None:
+        faults.update({"exceeded caps": int(ranker.caps.broken(lists.items).sum())})
+        del faults["short lists"]
+    elif ranker.new_items is not None:
+        unrated = len(ranker.candidates) - users.rated[:, ranker.candidates].getnnz(axis=1)
+        faults["short lists"] = int(((lists.items >= 0).sum(1) < np.minimum(unrated, n)).sum())
+    return +faults

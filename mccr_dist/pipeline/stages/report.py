@@ -3,7 +3,6 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from mccr_dist import columns
 from mccr_dist.data.shards import GraphStore
@@ -12,6 +11,8 @@ from mccr_dist.errors import Stopped
 from mccr_dist.evaluation.checks import Metrics
 from mccr_dist.evaluation.report.page import Entry, Example, render_report
 from mccr_dist.monitoring.events import Emit, Notice
+from mccr_dist.store.formats import read_table
+from mccr_dist.store.id_types import as_text
 from mccr_dist.store.lists import part_name, read_lists
 from mccr_dist.store.runs import RunFolder
 
@@ -35,8 +36,7 @@ def gather_examples(run: RunFolder) -> list[Example]:
     graph, sizes = GraphStore(run / "graph"), (run.lists_manifest() or {})["files"]
     index = max(range(graph.info.shards), key=lambda index: sizes[part_name(index)])
     shard, ids = graph.shard(index), graph.user_ids(index)
-    with (run / f"topn/{part_name(index)}").open() as stream:
-        listed = pq.ParquetFile(stream).read([columns.USER])[columns.USER].unique().cast(pa.string())
+    listed = as_text(read_table(run / f"topn/{part_name(index)}", [columns.USER])[columns.USER].unique())
     users = np.flatnonzero(pc.is_in(ids, listed).to_numpy(zero_copy_only=False))
     if not len(users):
         return []
@@ -55,8 +55,8 @@ def gather_examples(run: RunFolder) -> list[Example]:
         history = entries(
             shard.item[edges[:_SHOWN_ITEMS]], ["liked" if one else "not liked" for one in liked[:_SHOWN_ITEMS]]
         )
-        top = lists.filter(pc.equal(lists[columns.USER].cast(pa.string()), ids[user]))[:_SHOWN_ITEMS]
-        items = pc.index_in(top[columns.ITEM].cast(pa.string()), graph.items[columns.ITEM])
+        top = lists.filter(pc.equal(as_text(lists[columns.USER]), ids[user]))[:_SHOWN_ITEMS]
+        items = pc.index_in(as_text(top[columns.ITEM]), graph.items[columns.ITEM])
         scores = [f"{score:.2f}" for score in top[columns.SCORE].to_pylist()]
         fallback = top[columns.SOURCE][0].as_py() == columns.FROM_FALLBACK
         return Example(ids[user].as_py(), len(edges), int(liked.sum()), history, entries(items, scores), fallback)

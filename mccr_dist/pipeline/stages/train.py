@@ -54,7 +54,8 @@ def train(context: Context) -> None:
         notes["refreshed_from"] = context.refreshes
     info = ModelInfo(job.model.model_dump(mode="json"), files, notes["step"], 0, notes, 0)
     if context.graph.info.timed:
-        info = replace(info, trending_half_life=best_half_life(fitting))
+        kept = fitting.source and fitting.source.info().trending_half_life
+        info = replace(info, trending_half_life=kept or best_half_life(fitting))
     if "item_item" in model.sections:
         info = blended(context, info, fitting.source)
     models.commit(replace(info, seconds=time.perf_counter() - started))

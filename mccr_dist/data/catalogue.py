@@ -1,0 +1,89 @@
+"""The catalogue's columns, as the sets of values that each item has."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from mccr_dist import columns
+from mccr_dist.errors import InputError
+
+SEPARATOR = "|"
+MOST_CATEGORIES = 8
+"""An item's vector draws on at most so many categories."""
+LEAST_MEMBERS = 3
+_TRUTHS = {True: ("true", "t", "yes", "y", "1"), False: ("false", "f", "no", "n", "0")}
+_NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+
+
+@dataclass(frozen=True)
+class Values:
+    """A column's distinct values, as text, and which of them each item has [items, values]."""
+
+    names: list[str]
+    members: scipy.sparse.csr_matrix
+
+    @classmethod
+    def of(cls, catalogue: pa.Table, column: str) -> "Values":
+        """A cell may hold several values, as a list or as in `Action|Drama`."""
+        cells = catalogue[column].combine_chunks()
+        try:
+            if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)):
+                cells = pc.split_pattern(cells.cast(pa.string()), SEPARATOR)
+            texts = pc.utf8_trim_whitespace(pc.list_flatten(cells).cast(pa.string()))
+        except pa.ArrowException as error:
+            raise InputError(f"The catalogue's column {column} holds {cells.type}, not plain values.") from error
+        filled = pc.fill_null(pc.not_equal(texts, ""), False)
+        items, coded = pc.list_parent_indices(cells).filter(filled).to_numpy(), texts.filter(filled).dictionary_encode()
+        shape = len(catalogue), len(coded.dictionary)
+        members = scipy.sparse.csr_matrix((np.ones(len(items), bool), (items, coded.indices.to_numpy())), shape)
+        return cls(coded.dictionary.to_pylist(), members)
+
+    def matching(self, wanted: bool | float | str) -> np.ndarray:
+        """[values]: which of them spell a job's value, since a text file has no types."""
+        texts = pa.array(self.names, pa.string())
+        if isinstance(wanted, bool):
+            return pc.is_in(pc.utf8_lower(texts), pa.array(_TRUTHS[wanted])).to_numpy(zero_copy_only=False)
+        if isinstance(wanted, str):
+            return pc.equal(texts, wanted).to_numpy(zero_copy_only=False)
+        numbers = pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())
+        return numbers.to_numpy(zero_copy_only=False) == wanted
+
+
+def require_columns(named: Iterable[str], known: Sequence[str], key: str) -> None:
+    for name in named:
+        if name not in known:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+            raise InputError(f"{key} names {name}, but the catalogue has only {', '.join(known)}.{hint}")
+
+
+def categories_of(catalogue: pa.Table, chosen: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+    """The categories' names, and each item's [items, k], counted from 1 and padded with 0.
+
+    By default they come from the columns of text. Numbers and flags, such as a price or being in stock, are no kinds.
+    """
+    names, parts = [], []
+    for column in [name for name in catalogue.column_names if _is_text(catalogue, name)] if chosen is None else chosen:
+        values = Values.of(catalogue, column)
+        kept = np.flatnonzero(values.members.getnnz(axis=0) >= LEAST_MEMBERS)
+        names += [f"{column}={values.names[index]}" for index in kept]
+        parts.append(values.members[:, kept])
+    members = scipy.sparse.hstack(parts, "csr") if parts else scipy.sparse.csr_matrix((len(catalogue), 0))
+    sizes = np.diff(members.indptr)
+    padded = np.zeros((len(sizes), sizes.max(initial=0)), np.int32)
+    padded[np.arange(padded.shape[1]) < sizes[:, None]] = members.indices + 1
+    return names, padded[:, :MOST_CATEGORIES]
+
+
+def _is_text(catalogue: pa.Table, column: str) -> bool:
+    kind = catalogue[column].type
+    kind = getattr(kind, "value_type", kind)
+    if column in (columns.ITEM, columns.ITEM_NAME) or kind not in (pa.string(), pa.large_string(), pa.string_view()):
+        return False
+    names = pc.utf8_lower(pa.array(Values.of(catalogue, column).names, pa.string()))
+    flags = pc.is_in(names, pa.array(_TRUTHS[True] + _TRUTHS[False]))
+    return pc.all(pc.or_(flags, pc.match_substring_regex(names, _NUMBER))).as_py() is False

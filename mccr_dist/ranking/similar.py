@@ -1,0 +1,45 @@
+"""Similar items: those that the model's vectors put near an item, and that its fans like too."""
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+from torch.nn import functional
+
+from mccr_dist import columns
+from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.errors import InputError
+from mccr_dist.ranking.list_tables import item_ids
+from mccr_dist.ranking.ranker import BLOCK_USERS, Ranker
+from mccr_dist.ranking.scorer import Scores, UserBatch
+
+SIMILAR_ITEM = "similar_item_id"
+ITEM_ITEM_WEIGHT = 0.5
+
+
+def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) -> pa.Table:
+    """For each of `items`, the `n` candidates with the highest cosine, plus up to a half for the item-item weight.
+
+    Raises:
+        InputError: The model has no item vectors.
+    """
+    if (vectors := ranker.model.item_vectors) is None:
+        raise InputError("Similar items need a model with item vectors, such as mccr.")
+    vectors, ids, tables = functional.normalize(vectors).cpu(), item_ids(graph), []
+    for block in np.array_split(items, len(items) // BLOCK_USERS + 1):
+        itself = scipy.sparse.csr_matrix(
+            (np.ones(len(block), "f4"), block, np.arange(len(block) + 1)), (len(block), len(ids))
+        )
+        head = None
+        if ranker.item_item is not None:
+            fans = UserBatch(graph, 0, Shard.unrated(0, 0), True, block, itself, itself)
+            head = ranker.item_item.score(fans).head
+            assert head is not None
+            head = head.clamp_(min=0).mul_(ITEM_ITEM_WEIGHT / head.amax(1, keepdim=True).clamp(min=1e-12))
+        scores, found = Scores(vectors[torch.tensor(block)], vectors, head=head).top(n, itself, ranker.candidates)
+        rows, places = np.nonzero(found >= 0)
+        table = {columns.ITEM: ids.take(block[rows]), SIMILAR_ITEM: ids.take(found[rows, places])}
+        tables.append(
+            pa.table(table | {columns.RANK: (places + 1).astype(np.int32), columns.SCORE: scores[rows, places]})
+        )
+    return pa.concat_tables(tables)

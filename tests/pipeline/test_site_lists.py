@@ -1,0 +1,165 @@
+"""A catalogue, rules, named lists, similar items and reasons, from one run."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import mccr_dist
+from mccr_dist import HeldBack, InputError, Recommender
+from mccr_dist.config.loading import merge
+from mccr_dist.monitoring.events import Notice
+from mccr_dist.ratings.synth import synthesize_catalogue
+from tests.helpers import PAIR, SMALL, assert_valid_lists, lists_of, synthetic
+
+ITEMS = synthesize_catalogue(200, 300, 3).to_pandas().assign(in_stock=lambda rows: rows.index % 5 > 0)
+NEW = ITEMS.item_id[::7]
+FRAME = synthetic(200, 300, 6000).query("item_id not in @NEW")
+JOB = {
+    "split.kind": "auto",
+    "model.dim": 16,
+    "train": {"max_steps": 40, "validate_every": 20},
+    "item_item.weight": 0.5,
+    "lists": {"require": {"in_stock": True}, "max_per": {"style": 2, "brewery": 3}, "new_item_slots": 2},
+    "named_lists": {
+        "plain": {"require": {}, "max_per": {}, "new_item_slots": 0, "top_n": 300},
+        "capped": {"new_item_slots": 0},
+        "stouts": {"require": {"style": ["Stout", "Porter"]}, "max_per": {}, "rank_by": "aroma", "top_n": 4},
+    },
+    "similar.top_n": 5,
+}
+
+
+def run(output, *layers, items=ITEMS, frame=FRAME):
+    events = []
+    result = mccr_dist.run(merge(SMALL, *layers), input=frame, items=items, output=output, progress=events.append)
+    return result, " ".join(event.message for event in events if isinstance(event, Notice) and event.warning)
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("site") / "out", JOB)[0]
+
+
+@pytest.fixture
+def output(result, tmp_path):
+    return shutil.copytree(result.output, tmp_path / "out")
+
+
+def read(output, name):
+    pointer = json.loads(Path(output, "latest.json").read_text())
+    return pd.read_parquet(Path(output, pointer["similar"] if name == "similar" else pointer["lists"][name]))
+
+
+def test_the_lists_are_whole_and_keep_every_rule(result):
+    lists = lists_of(result).merge(ITEMS, on="item_id")
+    by_user = lists.sort_values("rank").groupby("user_id")
+    assert by_user.size().to_dict() == dict.fromkeys(FRAME.user_id, 10)
+    assert lists.in_stock.all() and (lists.item_name == lists.name).all()
+    assert [lists.groupby(["user_id", column]).size().max() for column in ("style", "brewery")] == [2, 3]
+    assert lists.merge(FRAME[PAIR]).empty and not lists.duplicated(PAIR).any() and not (by_user.score.diff() > 0).any()
+    slots = lists[lists.source == "new_item"]
+    assert slots["rank"].value_counts().to_dict() == dict.fromkeys((3, 8), FRAME.user_id.nunique())
+    assert not lists[lists.source != "new_item"].item_id.isin(NEW).any()
+    assert not list(Path(result.output).glob(".frames/input*"))
+
+
+def test_new_items_match_the_users_taste_and_are_spread(result):
+    slots = lists_of(result).query("source == 'new_item'").merge(ITEMS, on="item_id")
+    shares = FRAME.merge(ITEMS, on="item_id").groupby("user_id")["style"].value_counts(normalize=True)
+    matched = shares.reindex(pd.MultiIndex.from_frame(slots[["user_id", "style"]]), fill_value=0).mean()
+    assert matched > 1.5 / ITEMS["style"].nunique()
+    assert slots.item_id.nunique() > len(NEW) / 2
+
+
+def test_a_cap_passes_over_items_in_the_order_of_the_whole_ranking(result):
+    ranking = read(result.output, "plain")
+    assert_valid_lists(ranking.sort_values(["user_id", "rank"]), FRAME, 300)
+    capped = read(result.output, "capped").groupby("user_id").item_id.agg(list)
+    for user, rows in ranking.merge(ITEMS[ITEMS.in_stock], on="item_id").sort_values("rank").groupby("user_id"):
+        kept = []
+        for row in rows.itertuples():
+            if sum(one.style == row.style for one in kept) < 2 and sum(one.brewery == row.brewery for one in kept) < 3:
+                kept.append(row)
+        assert capped[user] == [row.item_id for row in kept[:10]]
+
+
+def test_a_named_list_has_its_own_rules_length_and_checks(result):
+    stouts = read(result.output, "stouts").merge(ITEMS, on="item_id")
+    assert set(stouts["style"]) == {"Stout", "Porter"} and stouts["rank"].max() == 4
+    assert result.metrics["checks"]["valid_lists:stouts"]["passed"]
+    assert result.metrics["validation"]["named"]["stouts"]["users"] > 0
+    recommender, user = Recommender.load(result.output), FRAME.user_id.iloc[0]
+    stored, longer = (recommender.recommend(user, n, list_name="stouts")["item_id"].to_pylist() for n in (4, 6))
+    assert longer[:4] == stored == stouts[stouts.user_id == user].sort_values("rank").item_id.tolist()
+    with pytest.raises(InputError, match="no list ales"):
+        recommender.recommend(user, list_name="ales")
+
+
+def test_a_named_list_that_breaks_holds_the_whole_run_back(output, tmp_path):
+    (tmp_path / "users.txt").write_text("u1\nu2\n")
+    with pytest.raises(HeldBack, match="list_count:capped"):
+        mccr_dist.refresh(input=FRAME, output=output, named_lists={"capped": {"users": tmp_path / "users.txt"}})
+
+
+def test_a_refresh_says_what_it_carries_over_and_gives_the_same_lists(result, output):
+    events = []
+    again = mccr_dist.refresh(input=FRAME, output=output, progress=events.append)
+    assert "lists.max_per.style=2" in next(one.message for one in events if isinstance(one, Notice))
+    assert lists_of(again).equals(lists_of(result))
+
+
+def test_every_item_has_similar_ones_mostly_of_its_style(result):
+    similar, style = read(result.output, "similar"), ITEMS.set_index("item_id")["style"]
+    assert similar.groupby("item_id").size().to_dict() == dict.fromkeys(ITEMS.item_id, 5)
+    assert (similar.item_id != similar.similar_item_id).all()
+    assert (similar.item_id.map(style) == similar.similar_item_id.map(style)).mean() > 0.6
+    asked = Recommender.load(result.output).similar(NEW.iloc[1], 5).to_pandas()
+    assert asked.equals(similar[similar.item_id == NEW.iloc[1]].reset_index(drop=True))
+
+
+def test_forgetting_reaches_every_list_and_retention_every_file(output):
+    before = read(output, "capped")
+    mccr_dist.forget(output, ["u1"])
+    assert read(output, "capped").equals(before[before.user_id != "u1"].reset_index(drop=True))
+    for _ in range(2):
+        mccr_dist.refresh(input=FRAME, output=output, progress=False, named_lists=None, retention={"keep_runs": 1})
+    assert "lists" not in json.loads((output / "latest.json").read_text())
+    assert len(list((output / "runs").iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lists.max_per.stile": 2}, "names stile.*Did you mean style"),
+        ({"named_lists.a.require.stock": True}, "named_lists.a.require names stock"),
+        ({"items.categories": ["kind"]}, "items.categories names kind"),
+        ({"lists.require.style": "stout"}, "no rated item with style 'stout'. It has values such as"),
+        ({"named_lists.a.topn": 3}, "named_lists.a.topn"),
+        ({"named_lists": {"../a": {}}}, "named_lists"),
+        ({"lists.criteria_weights.smell": 1}, "criteria_weights names smell"),
+        ({"lists.new_item_slots": 11}, "more than top_n"),
+    ],
+)
+def test_a_bad_rule_is_refused_before_training(tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        mccr_dist.run(merge(SMALL, {"items": ITEMS}, settings), input=FRAME, output=tmp_path, progress=False)
+    assert not list(tmp_path.rglob("checkpoints"))
+
+
+def test_a_rule_that_leaves_too_few_items_says_so(tmp_path):
+    result, warnings = run(tmp_path, {"lists.max_per.in_stock": 2})
+    assert "the rules leave too few items" in warnings and lists_of(result)["rank"].max() == 4
+
+
+def test_a_text_catalogue_with_several_values_in_a_cell(tmp_path):
+    tags = np.where(ITEMS.index % 2, ITEMS["style"] + "|Seasonal", ITEMS["style"])
+    ITEMS.assign(tags=tags, abv=ITEMS.index % 3 + 4.0).to_csv(tmp_path / "items.csv", index=False)
+    rules = {"require": {"in_stock": True, "abv": [4, 5]}, "max_per": {"tags": 3}}
+    lists = lists_of(run(tmp_path / "out", {"lists": rules}, items=tmp_path / "items.csv")[0])
+    places = pd.Index(ITEMS.item_id).get_indexer(lists.item_id)
+    assert (places % 5 > 0).all() and set(places % 3) == {0, 1}
+    assert pd.Series(places % 2).groupby(lists.user_id).sum().max() == 3
