@@ -22,6 +22,8 @@ from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 FACTORS = 8
 SWEEPS = 8
 FACTOR_RIDGE = 14.0
+HALF_LIFE = 6
+"""The windows over which a rating's weight in an effect halves, since users' standards and items both drift."""
 # The baseline shrinks each effect by itself, as if it had this many more ratings at the mean.
 BASELINE_RIDGE = 5.0
 _SOLVED_CELLS = 1 << 22
@@ -62,7 +64,9 @@ class RatingModel(Scorer):
 
     def _users(self, users: UserBatch) -> tuple[np.ndarray, np.ndarray]:
         if self not in users.memo:
-            users.memo[self] = self.fit_users(_Ratings.of(users.shard, users.with_validation, self.scale))[:2]
+            users.memo[self] = self.fit_users(_Ratings.of(users.graph, users.shard, users.with_validation, self.scale))[
+                :2
+            ]
         return users.memo[self]
 
     @property
@@ -74,7 +78,7 @@ class RatingModel(Scorer):
     def fit_users(self, ratings: "_Ratings") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A shard's users' effects and factors, and the sum of the effects' second moments."""
         residual = ratings.values - self.effects[ratings.item]
-        effects, moments = _shrink(*ratings.totals(ratings.by_user, residual), self.user_prior, self.noise)
+        effects, moments = _shrink(*ratings.totals(ratings.user, ratings.users, residual), self.user_prior, self.noise)
         target = ratings.shared(residual - effects[ratings.user], self.loadings)
         equations = _normal_equations(ratings.user, ratings.item, self.factors, target, len(effects))
         return effects, _solve(equations), moments
@@ -88,20 +92,29 @@ class _Ratings:
     item: np.ndarray
     values: np.ndarray
     known: np.ndarray
-    by_user: scipy.sparse.csc_matrix
+    recency: np.ndarray
+    users: int
 
     @classmethod
-    def of(cls, shard: Shard, with_validation: bool, scale: np.ndarray) -> "_Ratings":
+    def of(cls, graph: GraphStore, shard: Shard, with_validation: bool, scale: np.ndarray) -> "_Ratings":
         assert shard.values is not None
         visible = shard.visible(with_validation)
         mean, deviation = scale[:2].astype(np.float32)
         values, user = (shard.values[visible] - mean) / np.where(deviation > 0, deviation, 1), shard.user[visible]
         known = (~np.isnan(values)).astype(np.float32)
-        return cls(user, shard.item[visible], np.nan_to_num(values), known, _membership(user, shard.users))
+        recency = np.ones(len(user), np.float32)
+        if graph.info.timed and shard.time is not None:
+            ages = graph.timeline.ages(graph.timeline.now(with_validation))
+            recency = np.exp2(-ages / HALF_LIFE).astype(np.float32)[graph.timeline.period_of(shard.time[visible])]
+        return cls(user, shard.item[visible], np.nan_to_num(values), known, recency, shard.users)
 
-    def totals(self, members: scipy.sparse.csc_matrix, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each node's sum and count of residuals, by column."""
-        return members @ (residual * self.known), members @ self.known
+    def totals(self, nodes: np.ndarray, count: int, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each node and column: the weighted sum of the residuals, the sum of the weights, and the count."""
+        members = scipy.sparse.csc_matrix(
+            (np.ones(len(nodes), "f4"), nodes, np.arange(len(nodes) + 1)), (count, len(nodes))
+        )
+        weights = self.known * self.recency[:, None]
+        return members @ (residual * weights), members @ weights, members @ self.known
 
     def shared(self, residual: np.ndarray, loadings: np.ndarray) -> np.ndarray:
         """The match that best explains each rating's residuals."""
@@ -131,8 +144,8 @@ def fit_ratings(
     item_prior, effects = np.eye(views) / BASELINE_RIDGE, np.zeros((len(factors), views), np.float32)
     model = RatingModel(scale, effects, factors, item_prior, np.eye(views))
     for _ in range(SWEEPS if width else 3 * deviation.any()):
-        sums, counts, equations, user_moments, squares, pairs = total(_sweep, model)
-        effects, item_moments = _shrink(sums, counts, item_prior, model.noise)
+        sums, weights, counts, equations, user_moments, squares, pairs = total(_sweep, model)
+        effects, item_moments = _shrink(sums, weights, counts, item_prior, model.noise)
         model = replace(model, effects=effects, factors=_solve(equations))
         if not baseline:
             item_prior = _covariance(item_moments / len(effects))
@@ -149,23 +162,21 @@ def _moments(index: int, graph: GraphStore, with_validation: bool) -> tuple[np.n
 
 
 def _sweep(index: int, graph: GraphStore, with_validation: bool, model: RatingModel) -> tuple[np.ndarray, ...]:
-    ratings, loadings = _Ratings.of(graph.shard(index), with_validation, model.scale), model.loadings.astype("f4")
+    ratings, loadings = (
+        _Ratings.of(graph, graph.shard(index), with_validation, model.scale),
+        model.loadings.astype("f4"),
+    )
     effects, factors, moments = model.fit_users(ratings)
     match = np.einsum("ij,ij->i", factors[ratings.user], model.factors[ratings.item])[:, None] * loadings
     unexplained, items = ratings.values - effects[ratings.user], graph.info.items
     residual = (unexplained - model.effects[ratings.item]) * ratings.known
     equations = _normal_equations(ratings.item, ratings.user, factors, ratings.shared(residual, loadings), items)
-    totals = ratings.totals(_membership(ratings.item, items), unexplained - match)
+    totals = ratings.totals(ratings.item, items, unexplained - match)
     return *totals, equations, moments, (residual.T @ residual).astype(float), ratings.known.T @ ratings.known
 
 
-def _membership(nodes: np.ndarray, count: int) -> scipy.sparse.csc_matrix:
-    ones = np.ones(len(nodes), np.float32)
-    return scipy.sparse.csc_matrix((ones, nodes, np.arange(len(nodes) + 1)), shape=(count, len(nodes)))
-
-
 def _shrink(
-    sums: np.ndarray, counts: np.ndarray, prior: np.ndarray, noise: np.ndarray
+    sums: np.ndarray, weights: np.ndarray, counts: np.ndarray, prior: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nodes' posterior means under a normal prior, and the sum of their posterior second moments."""
     effects, moments = np.zeros(sums.shape, np.float32), np.zeros_like(prior)
@@ -174,7 +185,7 @@ def _shrink(
         errors = noise / np.maximum(counts[block, :, None], counts[block, None, :])
         errors[:, *np.diag_indices(len(prior))] += 1e6 * (counts[block] < 1)  # an unrated column says nothing
         gains = prior @ np.linalg.inv(prior + errors)
-        effects[block] = np.einsum("nij,nj->ni", gains, sums[block] / counts[block])
+        effects[block] = np.einsum("nij,nj->ni", gains, sums[block] / np.maximum(weights[block], 1e-9))
         moments += effects[block].T @ effects[block] + len(gains) * prior - gains.sum(0) @ prior
     return effects, moments
 

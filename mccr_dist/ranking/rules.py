@@ -18,8 +18,8 @@ FEW_RATINGS = 5
 SPREAD = 0.55
 """The standard deviation of the noise that spreads the new items over the users."""
 _NOISE_DIMENSIONS = 16
-_DEEPER = 4
-_RANKED_CELLS = 1 << 22
+_PROBED_USERS = 64
+_DENSE_CELLS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,18 @@ class Caps:
         limits = np.concatenate([np.full(members.shape[1], limit) for members, limit in parts])
         return cls(scipy.sparse.hstack([members for members, _ in parts], "csr"), limits, int(reach))
 
+    def classes(self, items: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each item's class, and the running total of the places that the classes can fill, each at `most`.
+
+        The items of a class have the same values, so a list takes a class's best first, and few of them.
+        """
+        groups = self.groups[items]
+        marks = groups @ np.random.default_rng(0).integers(1 << 50, size=groups.shape[1])
+        _, firsts, classes, sizes = np.unique(marks, return_index=True, return_inverse=True, return_counts=True)
+        places, members = np.minimum(sizes, most), groups[firsts].tocoo()
+        np.minimum.at(places, members.row, self.limits[members.col])
+        return classes, np.append(0, np.cumsum(places))
+
     def broken(self, lists: np.ndarray) -> np.ndarray:
         """Whether each list [users, n] exceeds a cap."""
         users, places = np.nonzero(lists >= 0)
@@ -59,23 +71,58 @@ def top_within(
 ) -> tuple[np.ndarray, np.ndarray]:
     """`Scores.top`, passing over the users' reserved items and whatever would exceed a cap.
 
-    The rule applies before the list is cut: a user whose list is not yet full is ranked deeper.
+    The rule applies before the list is cut: where the top of a user's ranking does not fill it, all of it is read.
     """
     if caps is None and users.reserved is None:
         return scores.top(n, users.rated, candidates)
     reserved = np.zeros((len(users), 0), np.int64) if users.reserved is None else users.reserved
     caps = caps or Caps(scipy.sparse.csr_matrix((users.rated.shape[1], 0)), np.zeros(0, np.int64), users.rated.shape[1])
     best, items = np.full((len(users), n), -np.inf, np.float32), np.full((len(users), n), -1)
-    full = np.minimum(n, caps.reach - (reserved >= 0).sum(1))
-    waiting, depth = np.arange(len(users)), n * (3 if len(caps.limits) else 1) + reserved.shape[1]
-    while len(waiting):
-        for rows in np.array_split(waiting, -(-len(waiting) * min(depth, len(candidates)) // _RANKED_CELLS) or 1):
-            ranked = (scores if len(rows) == len(users) else scores[rows]).top(depth, users.rated[rows], candidates)
-            groups = caps.groups.indptr, caps.groups.indices, caps.limits
-            best[rows], items[rows] = _take_within(*ranked, reserved[rows], *groups, n)
-        waiting = waiting[((items[waiting] >= 0).sum(1) < full[waiting]) & (depth < len(candidates))]
-        depth *= _DEEPER
+    full, depth = (
+        np.minimum(n, caps.reach - (reserved >= 0).sum(1)),
+        n * (2 if len(caps.limits) else 1) + reserved.shape[1],
+    )
+
+    def take(rows: np.ndarray, ranked: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        """Returns the rows that are not yet full."""
+        groups = caps.groups.indptr, caps.groups.indices, caps.limits
+        best[rows], items[rows] = _take_within(*ranked, reserved[rows], *groups, n)
+        return rows[(items[rows] >= 0).sum(1) < full[rows]]
+
+    first, waiting = np.split(np.arange(len(users)), [_PROBED_USERS])
+    short = take(first, scores[first].top(depth, users.rated[first], candidates))
+    if 2 * len(short) <= len(first) or depth >= len(candidates):  # else the top seldom fills a list, and is not tried
+        waiting = take(waiting, scores[waiting].top(depth, users.rated[waiting], candidates))
+    if len(waiting := np.append(short, waiting)) and depth < len(candidates):
+        classes, offsets = caps.classes(candidates, n)
+        whole = Scores(*scores.factors(), head=scores.head)
+        for rows in np.array_split(waiting, len(waiting) * len(whole.items) // _DENSE_CELLS + 1):
+            dense = whole[rows].dense().cpu().numpy()
+            dense[users.rated[rows].nonzero()] = -np.inf
+            owners, places = np.nonzero(reserved[rows] >= 0)
+            dense[owners, reserved[rows][owners, places]] = -np.inf
+            kept, found = _best_of_classes(dense, candidates, classes, offsets)
+            order = np.argsort(-kept, axis=1, kind="stable")
+            take(rows, (np.take_along_axis(kept, order, 1), np.take_along_axis(found, order, 1)))
     return best, items
+
+
+@cached_jit
+def _best_of_classes(
+    dense: np.ndarray, candidates: np.ndarray, classes: np.ndarray, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each user's best scores and items of each class, in falling order between the class's `offsets`."""
+    kept, found = np.full((len(dense), offsets[-1]), -np.inf, np.float32), np.full((len(dense), offsets[-1]), -1)
+    for user in range(len(dense)):
+        row, own, items = dense[user], kept[user], found[user]
+        for index in range(len(candidates)):
+            score, place = row[candidates[index]], offsets[classes[index] + 1] - 1
+            if score > own[place]:
+                while place > offsets[classes[index]] and score > own[place - 1]:
+                    own[place], items[place] = own[place - 1], items[place - 1]
+                    place -= 1
+                own[place], items[place] = score, candidates[index]
+    return kept, found
 
 
 @cached_jit

@@ -36,7 +36,7 @@ def test_the_demo_needs_no_network_and_tries_no_outside_address(tmp_path):
     demo = [sys.executable, "-m", "mccr_dist", "demo", "--output", tmp_path / "demo"]
     done = subprocess.run([*traced, *demo], env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert "recall@20" in done.stdout and "The top of the list" in done.stdout
+    assert "recall@20" in done.stdout and "Their list" in done.stdout
     assert f"rank 0 of {min(os.cpu_count(), 2)}" in done.stderr
 
     tried = {(host, int(port)) for port, host in ADDRESS.findall((tmp_path / "trace").read_text(errors="replace"))}
