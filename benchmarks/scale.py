@@ -18,6 +18,7 @@ from mccr_dist.store.publishing import require_published
 from mccr_dist.training.task import micro_batches
 
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
+RANDOM = ("--set", "split.kind=random")
 
 
 def synthetic(folder: Path, times: int) -> Path:
@@ -29,7 +30,7 @@ def synthetic(folder: Path, times: int) -> Path:
 
 def default_job(folder: Path) -> None:
     output = folder / "default"
-    job = mccr("run", "--input", synthetic(folder, 1), "--output", output, "--workers", 2, memory=True)
+    job = mccr("run", "--input", synthetic(folder, 1), "--output", output, "--workers", 2, *RANDOM, memory=True)
     metrics = published_metrics(output)
     training = metrics["training"]
     steps, stall = training["steps"] + training["refit_steps"], training["checkpoint_seconds"]
