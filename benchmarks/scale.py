@@ -72,6 +72,7 @@ def growth(folder: Path) -> None:
             "--workers",
             2,
             "--force",
+            *RANDOM,
             memory=True,
             **short,
             **few,
