@@ -50,18 +50,16 @@ class Lines:
 
 
 def lines(series: Mapping[str, Sequence[Point]], marked: float | None = None, axis: str = "step") -> Lines | None:
-    """Values along an `axis` that starts at 0, or None where there are none."""
+    """Values along an `axis`, or None where there are none. Steps and nights count from 0; others span their points."""
     series = {name: points for name, points in series.items() if points}
     if not series:
         return None
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
-    x_ticks, y_ticks = (
-        ticks(0, max(*steps, 1 if any(step % 1 for step in steps) else 4)),
-        ticks(min(values), max(values)),
-    )
+    x_ticks = ticks(0, max(*steps, 4)) if axis in ("step", "night") else ticks(min(steps), max(steps))
+    y_ticks = ticks(min(values), max(values))
 
     def across(step: float) -> float:
-        return round(100 * step / x_ticks[-1], 2)
+        return round(100 * (step - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), 2)
 
     def down(value: float) -> float:
         return round(100 * (y_ticks[-1] - value) / (y_ticks[-1] - y_ticks[0]), 2)
