@@ -35,6 +35,8 @@ def test_one_of_each_fault_on_two_workers_and_then_a_rerun_on_one(minio, tmp_pat
 
         driver.kill_sender(actor)
         driver.wait_until(lambda: "restarted the parameter actor" in driver.log, "the actor's restart")
+        # The other rank may reach its next checkpoint first, and a kill then would leave none to resume from.
+        driver.wait_until(lambda: "checkpoint 2 written" in driver.log, "the repeated write")
 
         # No rank gets past its next checkpoint while this one is held.
         driver.reach(training)
