@@ -20,6 +20,8 @@ _NEEDS: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
     ("model.adjustment", "model.gamma", "model.attention", "loss.criteria_weight"): ("model.criteria", (True,)),
     ("loss.negatives", "loss.negative_users"): ("loss.kind", ("softmax",)),
     ("loss.cpr_pair_share", "loss.cpr_beta"): ("loss.kind", ("cpr",)),
+    ("loss.lambda1",): ("loss.contrastive_weight", (None,)),
+    ("loss.lambda2",): ("loss.l2", (None,)),
     ("loss.pda_power",): ("loss.popularity", ("pda",)),
     ("train.target_share",): ("train.batch_size", (None,)),
     ("train.warm_share", "train.max_warm_runs", "item_item.max_drift"): ("train.warm_start", (True,)),

@@ -29,30 +29,47 @@ class LossSettings(Section):
     """eta, the weight of the criterion losses."""
     criteria_targets: int | None = Field(default=2048, ge=1)
     """The most targets of a micro-batch that each criterion loss uses; null for all."""
-    contrastive_weight: float = Field(default=0, ge=0)
-    """lambda1, the weight of the contrastive loss."""
+    contrastive_weight: float | None = Field(default=0, ge=0)
+    """The weight of the mean contrastive loss; null takes it from `lambda1`."""
+    lambda1: Annotated[float, Earlier(0.8)] = Field(default=0.8, ge=0)
+    """The paper's weight of the contrastive loss, between sums: the mean weighs this x nodes / ratings."""
     temperature: float = Field(default=0.2, gt=0)
     """tau, in the contrastive loss."""
-    l2: float = Field(default=0, ge=0)
-    """lambda2, the weight of the sum of all squared parameters."""
+    l2: float | None = Field(default=0, ge=0)
+    """The weight of the sum of all squared parameters; null takes it from `lambda2`."""
+    lambda2: Annotated[float, Earlier(0.1)] = Field(default=0.1, ge=0)
+    """The paper's weight of that sum, beside a loss that is a sum too: beside the mean it weighs this / ratings."""
     row_l2: float = Field(default=0.5, ge=0)
     """The weight of the mean squared length of each embedding table's rows."""
     cpr_pair_share: float = Field(default=0.75, ge=0, le=1)
     """The share of CPR tuples with two pairs; the rest have three."""
     cpr_beta: float = Field(default=3, ge=1)
     """Dynamic sampling: draw this many times the tuples and keep the hardest. 1 turns it off."""
-    popularity: Literal["none", "ipw", "pda"] = "none"
-    """Inverse propensity weighting, or popularity as a training factor (PDA)."""
+    popularity: Literal["none", "ipw", "dr", "pda"] = "none"
+    """Inverse propensity weighting, its doubly robust form, or popularity as a training factor (PDA)."""
     pda_power: float = Field(default=0.2, ge=0)
     """The exponent of PDA's popularity factor."""
 
     @model_validator(mode="after")
     def _corrections_fit(self) -> Self:
-        if self.popularity == "pda" and self.kind != "bpr":
-            raise ValueError("popularity: pda needs kind: bpr")
+        if self.popularity in ("dr", "pda") and self.kind != "bpr":
+            raise ValueError(f"popularity: {self.popularity} needs kind: bpr")
         if self.popularity == "ipw" and self.kind == "cpr":
             raise ValueError("popularity: ipw needs kind: bpr or softmax; CPR cancels popularity by itself")
         return self
+
+    @property
+    def contrasts(self) -> bool:
+        """Whether there is a contrastive loss."""
+        return bool(self.contrast(1, 1))
+
+    def contrast(self, nodes: int, ratings: int) -> float:
+        """The weight of the mean contrastive loss, in a graph of this size."""
+        return self.lambda1 * nodes / max(ratings, 1) if self.contrastive_weight is None else self.contrastive_weight
+
+    def penalty(self, ratings: int) -> float:
+        """The weight of the sum of all squared parameters, in a graph of this size."""
+        return self.lambda2 / max(ratings, 1) if self.l2 is None else self.l2
 
 
 class ItemItemSettings(Section):

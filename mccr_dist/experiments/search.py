@@ -31,7 +31,7 @@ def search_space(job: Job, kept: Sequence[str] = ()) -> Space:
     for key, values in _relevant(job, own).items():
         if isinstance(values, list):
             space[key] = sorted({*values, own[key]})
-        elif own[key] > 0 or not values.log:
+        elif own[key] or not values.log:
             space[key] = Range(min(values.low, own[key]), max(values.high, own[key]), values.log)
     for name in kept:
         if name not in own and name not in Job.model_fields:
@@ -54,6 +54,10 @@ def _relevant(job: Job, own: dict[str, Any]) -> Space:
         "loss.user_power": Range(0, 1),
         "loss.contrastive_weight": Range(0.005, 1, log=True),
     }
+    if loss.contrastive_weight is None:
+        space["loss.lambda1"] = Range(0.05, 1, log=True)
+    if loss.l2 is None:
+        space["loss.lambda2"] = Range(0.01, 10, log=True)
     if job.train.batch_size is None:
         space["train.target_share"] = Range(0.1, 0.5)
     if model.scores_criteria:

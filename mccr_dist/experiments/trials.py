@@ -41,7 +41,7 @@ class Outcome:
     """A trial's validation `figures`, such as `ndcg@20`, or else why there are none.
 
     `users` is how many they were measured on, and `chosen` holds what the model chose for itself on validation.
-    A trial that was asked for some users' `lists` has those in place of figures.
+    A trial that was asked for some users' `lists` has figures only where it was asked for both.
     """
 
     figures: dict[str, float] = field(default_factory=dict)
@@ -120,15 +120,15 @@ class Workbench:
             )
         return truth
 
-    def measure(self, jobs: Sequence[Job], users: pa.Array | None = None) -> Iterator[Outcome]:
+    def measure(self, jobs: Sequence[Job], users: pa.Array | None = None, figures: bool = False) -> Iterator[Outcome]:
         """Each job's outcome, in order. A trial that fails, or whose process dies, leaves the others alone.
 
-        With `users`, each job is trained to its end, and gives their lists.
+        With `users`, each job is trained to its end, and gives their lists; with `figures`, those too.
         """
-        trials = [(job, self.graph(job)) for job in jobs]
+        trials, device = [(job, self.graph(job)) for job in jobs], self.engine.task_device()
         done = 0
         try:
-            for outcome in self.engine.map(_run_trial, trials, self._scratch, self.engine.task_device(), users):
+            for outcome in self.engine.map(_run_trial, trials, self._scratch, device, users, figures):
                 done += 1
                 yield outcome
         except Exception as error:
@@ -138,7 +138,7 @@ class Workbench:
                 yield _failure(error)
                 return
             for job in jobs[done:]:  # any of them may have been the cause
-                yield from self.measure([job], users)
+                yield from self.measure([job], users, figures)
 
 
 @contextmanager
@@ -172,7 +172,9 @@ def _truth_of_shard(index: int, graph: GraphStore) -> Truth:
     return Truth(len(set(users.tolist())), int((draws * 2**32).astype("int64").sum()))
 
 
-def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str, users: pa.Array | None) -> Outcome:
+def _run_trial(
+    trial: tuple[Job, GraphStore], scratch: Location, device: str, users: pa.Array | None, measured: bool
+) -> Outcome:
     """Train as far as the selected model, which is all that validation figures need, and evaluate it."""
     started, (job, graph) = time.perf_counter(), trial
     here = {"engine": "local", "address": None, "device": device} | ({} if users else {"train.refit_share": 0})
@@ -180,11 +182,12 @@ def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str, us
     run = _TrialFolder(scratch, f"trial-{secrets.token_hex(4)}", graph.folder)
     try:
         with open_engine(job, ignore) as engine:
-            if users:
-                TRAIN.run(context := Context(job, run, graph, engine, ignore))
-                return Outcome({"seconds": time.perf_counter() - started}, lists=_lists(context, users))
-            context = Context(job, run, graph, engine, ignore, kept=("selected",))
+            context = Context(job, run, graph, engine, ignore, kept=("selected", "final") if users else ("selected",))
             TRAIN.run(context)
+            lists = _lists(context, users) if users else None
+            if users and not measured:
+                return Outcome({"seconds": time.perf_counter() - started}, lists=lists)
+            context.kept = ("selected",)
             EVALUATE.run(context)
         metrics = run_state.gather_metrics(job, run)
     except Stopped:
@@ -197,7 +200,7 @@ def _run_trial(trial: tuple[Job, GraphStore], scratch: Location, device: str, us
     figures = validation["systems"]["model"] | {"steps": training["steps"], "seconds": time.perf_counter() - started}
     if found := validation["bias"]["model"]["criterion_amplification"]:
         figures["amplification@20"] = found["amplification"]
-    return Outcome(figures, None, validation["users"], training["chosen"])
+    return Outcome(figures, None, validation["users"], training["chosen"], lists)
 
 
 def _lists(context: Context, users: pa.Array) -> pa.Table:

@@ -17,6 +17,7 @@ LOSSES: dict[str, dict[str, Any]] = {
     "bpr": {"loss.kind": "bpr", "loss.popularity": "none", **_ALONE},
     "cpr": {"loss.kind": "cpr", "loss.popularity": "none", "model.item_bias": False, **_ALONE},
     "ipw": {"loss.kind": "bpr", "loss.popularity": "ipw", **_ALONE},
+    "dr": {"loss.kind": "bpr", "loss.popularity": "dr", **_ALONE},
     "pda": {"loss.kind": "bpr", "loss.popularity": "pda", **_ALONE},
 }
 ABLATIONS: dict[str, dict[str, Any]] = {

@@ -48,12 +48,16 @@ class Fitting(Protocol):
 
     datasets: dict[Which, Dataset]
     """The models to fit, each with its ratings."""
+    seed: int
 
     def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
         """Each scorer's NDCG@20 on the validation rows; 0 where there are none."""
 
     def train_encoder(self) -> Fitted:
         """Run the training loop on the workers, for a `GraphModel`."""
+
+    def train_network(self) -> Fitted:
+        """Run the in-memory training loop as one task, for a `NetworkModel`."""
 
 
 class Model(ABC):

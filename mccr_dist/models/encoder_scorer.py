@@ -33,6 +33,7 @@ class EncoderScorer(Scorer):
 
     def __post_init__(self) -> None:
         self.timed = self.encoder.timed
+        self.knows_new_users = not any(table.startswith("user") for table in self.encoder.tables)
 
     @classmethod
     def of(cls, encoder: Encoder, data: Dataset) -> "EncoderScorer":

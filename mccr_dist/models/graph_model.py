@@ -24,6 +24,9 @@ class GraphModel(Model):
     def encoder(self, sizes: GraphInfo) -> Encoder:
         """An untrained encoder, from torch's own random state and on its default device."""
 
+    def prefit(self, encoder: Encoder, graph: GraphStore, with_validation: bool) -> None:
+        """Fill in the parts of a new encoder that are fitted before training, if it has any."""
+
     def fit(self, fitting: Fitting) -> Fitted:
         return fitting.train_encoder()
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,6 +12,9 @@ from mccr_dist.graph.wiring import Blocks
 from mccr_dist.models.encoder import Embeddings, Encoder, mean
 from mccr_dist.models.ops.softmax import SharedNegatives
 from mccr_dist.models.ops.sparse import Pairs
+
+LEAST_PROPENSITY = 0.1
+IMPUTED_WEIGHT = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class MicroBatch:
 
     The negatives and the compared items are among the first `front` seed items, so that their gradients stay small.
     `factors` [users, criteria] are the back-door factors, `popularity` [items] is PDA's, and `contrasted` holds the
-    positions of the users and of the items in the contrastive loss.
+    positions of the users and of the items in the contrastive loss. `imputed` compares random items, for the doubly
+    robust loss.
     """
 
     blocks: Blocks
@@ -43,6 +48,12 @@ class MicroBatch:
     contrasted: tuple[Tensor, Tensor]
     examples: int
     front: int | None = None
+    imputed: Comparisons | None = None
+
+
+def propensities(counts: np.ndarray) -> np.ndarray:
+    """Each item's chance of being seen: the root of its count over the largest, clipped from below."""
+    return np.maximum(np.sqrt((counts / max(counts.max(), 1)).astype(np.float32)), LEAST_PROPENSITY)
 
 
 def margins(scores: Tensor, size: int) -> Tensor:
@@ -62,6 +73,15 @@ def comparison_loss(groups: list[Comparisons], scores: list[Tensor]) -> Tensor:
         losses.append(functional.softplus(-margin))
         weights.append(weight)
     return _weighted_mean(torch.cat(losses), torch.cat(weights))
+
+
+def imputed_error(group: Comparisons, scores: Tensor) -> Tensor:
+    """The error that the doubly robust loss (Wang et al., ICML 2019) imputes to rows, as their weighted mean.
+
+    That loss is this over random rows, plus the propensity-weighted true error less this over the liked ones.
+    Departure: the imputation is not learned. It is the squared distance of sigmoid(o) from a tie.
+    """
+    return IMPUTED_WEIGHT * _weighted_mean((margins(scores, group.size) / 2).tanh().square(), group.weights)
 
 
 def softmax_loss(
@@ -101,18 +121,21 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
         return comparison_loss(groups, [scores(group.pairs, view) for group in groups])
 
     terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items, front)}
+    if batch.imputed is not None:
+        random, liked = (imputed_error(one, scores(one.pairs, 0)) for one in (batch.imputed, *batch.comparisons[0]))
+        terms["overall"] = terms["overall"] + random - liked
     if len(batch.comparisons) > 1:
         terms["criteria"] = settings.criteria_weight * mean([view_loss(k) for k in range(1, len(batch.comparisons))])
     sides = [(side, nodes) for side, nodes in zip((users, items), batch.contrasted, strict=True) if side.criteria]
-    if settings.contrastive_weight and sides:
+    if settings.contrasts and sides:
+        sizes, dim = encoder.sizes, encoder.settings.dim  # a comparator may append columns that are not contrasted
+        weight = settings.contrast(sizes.users + sizes.rated_items, sum(sizes.shard_ratings))
         total = sum(
-            contrastive_loss(side.overall[nodes], view[nodes], settings.temperature).sum()
+            contrastive_loss(side.overall[nodes][:, :dim], view[nodes][:, :dim], settings.temperature).sum()
             for side, nodes in sides
             for view in side.criteria
         )
-        terms["contrastive"] = torch.as_tensor(
-            settings.contrastive_weight * total / max(sum(len(nodes) for _, nodes in sides), 1)
-        )
+        terms["contrastive"] = torch.as_tensor(weight * total / max(sum(len(nodes) for _, nodes in sides), 1))
     return terms
 
 

@@ -16,6 +16,22 @@ MODELS = {
     "lightgcn-mc": "mccr_dist.models.lightgcn:LightGcnMc",
     "ngcf": "mccr_dist.models.ngcf:Ngcf",
     "cpa-lgc": "mccr_dist.models.cpa_lgc:CpaLgc",
+    "als": "mccr_dist.models.comparators.als:Als",
+    "gc-mc": "mccr_dist.models.comparators.gcmc:GcMc",
+    "spectral-cf": "mccr_dist.models.comparators.spectral_cf:SpectralCf",
+    "dgcf": "mccr_dist.models.comparators.dgcf:Dgcf",
+    "ubm": "mccr_dist.models.comparators.ubm:Ubm",
+    "dmcf": "mccr_dist.models.comparators.dmcf:Dmcf",
+    "aemc": "mccr_dist.models.comparators.aemc:Aemc",
+    "cfm": "mccr_dist.models.comparators.cfm:Cfm",
+    "decrs": "mccr_dist.models.comparators.decrs:DecRs",
+    "dcf": "mccr_dist.models.comparators.dcf:Dcf",
+    "neumf": "mccr_dist.models.comparators.neumf:NeuMf",
+    "mult-vae": "mccr_dist.models.comparators.mult_vae:MultVae",
+    "rel-mf": "mccr_dist.models.comparators.propensity_mf:RelMf",
+    "ubpr": "mccr_dist.models.comparators.propensity_mf:Ubpr",
+    "cause": "mccr_dist.models.comparators.cause:CausE",
+    "dice": "mccr_dist.models.comparators.dice:Dice",
 }
 
 

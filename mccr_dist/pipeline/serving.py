@@ -15,7 +15,6 @@ from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Dataset
-from mccr_dist.models.encoder_scorer import EncoderScorer
 from mccr_dist.pipeline.list_making import list_ranker
 from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.pipeline.run_state import stored_job
@@ -75,7 +74,7 @@ class ServedModel:
 
     def lists_for(self, name: str | None, ratings: Any, n: int) -> pa.Table:
         ranker, model = self.ranker(name), self._base.model
-        if isinstance(model, EncoderScorer) and any(table.startswith("user") for table in model.encoder.tables):
+        if not model.knows_new_users:
             raise InputError("This run's model has a vector for each user, so it cannot score a new history.")
         shard, ids = history_shard(ratings, self._graph)
         users = UserBatch.of(self._graph, 0, True, shard)

@@ -178,6 +178,8 @@ class Scorer(ABC):
     """The width of `Scores.head`, by which blocks of users are sized."""
     timed = False
     """Whether it predicts the next likes from the order of all of a user's ratings, liked or not."""
+    knows_new_users = True
+    """Whether it can score a user from their ratings alone."""
 
     @abstractmethod
     def score(self, users: UserBatch, view: int = 0) -> Scores:

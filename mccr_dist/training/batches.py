@@ -12,12 +12,10 @@ from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Frontier, Sampler
 from mccr_dist.graph.wiring import SIDES, Side
 from mccr_dist.models.encoder import Encoder
-from mccr_dist.models.losses import Comparisons, MicroBatch
+from mccr_dist.models.losses import Comparisons, MicroBatch, propensities
 from mccr_dist.models.ops.softmax import SharedNegatives
 from mccr_dist.models.ops.sparse import Pairs
-from mccr_dist.training.negatives import Rows, bpr_rows, cpr_rows, grouped_negatives
-
-LEAST_PROPENSITY = 0.1
+from mccr_dist.training.negatives import Rows, grouped_negatives, random_rows, ranking_rows
 
 
 class BatchMaker:
@@ -72,6 +70,7 @@ class Assembler:
         cumulative = np.cumsum(np.sqrt(item_counts, dtype=np.float64))
         self._cumulative = cumulative / (cumulative[-1] or 1)
         self._popularity = (np.maximum(item_counts, 1) / max(item_counts.max(), 1)).astype(np.float32)
+        self._propensities = propensities(np.maximum(item_counts, 1)) if loss.popularity in ("ipw", "dr") else None
         self._user_weights = np.maximum(user_counts, 1).astype(np.float32) ** -loss.user_power
 
     def assemble(self, held: np.ndarray, silent: np.ndarray | None, rng: np.random.Generator) -> MicroBatch:
@@ -90,19 +89,23 @@ class Assembler:
         groups = math.ceil(len(seeds["user"]) / self._loss.negative_users) if self._loss.negative_users else 1
         negatives = grouped_negatives(self._cumulative, self._loss.negatives, groups, rng) if uses_softmax else []
         rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
-        compared = [items.ravel() for view in rows for part in view for items in (part.liked, part.unobserved)]
+        imputed = [random_rows(edges.ends["user"][drawn], self._pool, rng)] if self._loss.popularity == "dr" else []
+        compared = [
+            items.ravel() for view in (*rows, imputed) for part in view for items in (part.liked, part.unobserved)
+        ]
         seeds["item"].add(np.concatenate([*(items for items, _ in negatives), *compared]))
         front = len(seeds["item"])
         seeds["item"].add(edges.ends["item"][drawn])
 
         users, items = seeds["user"].nodes, seeds["item"].nodes
-        contrasted = few if self._loss.contrastive_weight else few[:0]
+        contrasted = few if self._loss.contrasts else few[:0]
         user_nodes, item_nodes = (seeds[side].positions[np.unique(edges.ends[side][contrasted])] for side in SIDES)
         pda = self._loss.popularity == "pda"
         return MicroBatch(
             softmax=self._softmax(targets[0], negatives, seeds) if uses_softmax else None,
             comparisons=[[_comparisons(part, seeds, front) for part in view] for view in rows],
             front=front,
+            imputed=_comparisons(imputed[0], seeds, front) if imputed else None,
             factors=torch.from_numpy(self._factors[users]),
             popularity=torch.from_numpy(self._popularity[items] ** self._loss.pda_power) if pda else None,
             contrasted=(torch.from_numpy(user_nodes).long(), torch.from_numpy(item_nodes).long()),
@@ -113,20 +116,12 @@ class Assembler:
 
     def _weights(self, targets: np.ndarray) -> np.ndarray:
         weights = self._user_weights[self.edges.ends["user"][targets]] * self.edges.weights[targets]
-        if self._loss.popularity == "ipw":
-            weights /= np.maximum(np.sqrt(self._popularity[self.edges.ends["item"][targets]]), LEAST_PROPENSITY)
+        if self._propensities is not None:
+            weights /= self._propensities[self.edges.ends["item"][targets]]
         return weights
 
     def _rows(self, targets: np.ndarray, view: int, rng: np.random.Generator) -> list[Rows]:
-        weights = self._weights(targets)
-        if self._loss.kind != "cpr":
-            return [bpr_rows(self.edges, targets, weights, view, self._pool, rng)]
-        count = (len(targets) + 1) // 2
-        twos = round(count * self._loss.cpr_pair_share)
-        return [
-            cpr_rows(self.edges, targets, weights, size, wanted, self._loss.cpr_beta, rng)
-            for size, wanted in ((2, twos), (3, count - twos))
-        ]
+        return ranking_rows(self.edges, targets, self._weights(targets), view, self._pool, self._loss, rng)
 
     def _softmax(
         self, targets: np.ndarray, negatives: list[tuple[np.ndarray, np.ndarray]], seeds: dict[Side, Frontier]

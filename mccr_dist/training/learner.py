@@ -129,9 +129,10 @@ class Learner:
 
 def _penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
-    if name.endswith("_bias") or not name.startswith(("tables.", "categories.")):
-        return settings.l2
     sizes = encoder.sizes
+    l2 = settings.penalty(sum(sizes.shard_ratings))
+    if name.endswith("_bias") or not name.startswith(("tables.", "categories.")):
+        return l2
     if encoder.timed:  # it sees few targets, and their number says how far the rows may be trusted
-        return settings.l2 + settings.row_l2 / max(sum(sizes.shard_ratings) / 30, 1500)
-    return settings.l2 + settings.row_l2 / (sizes.users if name.startswith("tables.user") else sizes.rated_items)
+        return l2 + settings.row_l2 / max(sum(sizes.shard_ratings) / 30, 1500)
+    return l2 + settings.row_l2 / (sizes.users if name.startswith("tables.user") else sizes.rated_items)

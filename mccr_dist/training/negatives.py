@@ -1,12 +1,23 @@
 """Drawing the unobserved pairs that liked ones are compared with. Every retry loop is bounded."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
-from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.config.model import LossSettings
+from mccr_dist.graph.wiring import Side
 
 ROUNDS = 12
+
+
+class Edges(Protocol):
+    """Ratings that targets are indices into."""
+
+    @property
+    def ends(self) -> dict[Side, np.ndarray]: ...
+
+    def has(self, users: np.ndarray, items: np.ndarray, view: int | None = None) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Rows:
 
 
 def bpr_rows(
-    edges: ShardEdges, targets: np.ndarray, weights: np.ndarray, view: int, pool: np.ndarray, rng: np.random.Generator
+    edges: Edges, targets: np.ndarray, weights: np.ndarray, view: int, pool: np.ndarray, rng: np.random.Generator
 ) -> Rows:
     """For each target, an item of `pool` outside its user's edges in the view. A target that finds none is dropped."""
     users = edges.ends["user"][targets]
@@ -38,7 +49,7 @@ def bpr_rows(
 
 
 def cpr_rows(
-    edges: ShardEdges,
+    edges: Edges,
     targets: np.ndarray,
     weights: np.ndarray,
     size: int,
@@ -59,6 +70,32 @@ def cpr_rows(
         drawn = np.concatenate([drawn, tuples])[:wanted]
     users, liked = edges.ends["user"][targets[drawn]], edges.ends["item"][targets[drawn]]
     return Rows(users, liked, np.roll(liked, -1, axis=1), weights[drawn].mean(1), int(np.ceil(len(drawn) / beta)))
+
+
+def ranking_rows(
+    edges: Edges,
+    targets: np.ndarray,
+    weights: np.ndarray,
+    view: int,
+    pool: np.ndarray,
+    loss: LossSettings,
+    rng: np.random.Generator,
+) -> list[Rows]:
+    """CPR's tuples of two and of three where the loss is CPR, and otherwise BPR's rows."""
+    if loss.kind != "cpr":
+        return [bpr_rows(edges, targets, weights, view, pool, rng)]
+    count = (len(targets) + 1) // 2
+    twos = round(count * loss.cpr_pair_share)
+    return [
+        cpr_rows(edges, targets, weights, size, wanted, loss.cpr_beta, rng)
+        for size, wanted in ((2, twos), (3, count - twos))
+    ]
+
+
+def random_rows(users: np.ndarray, pool: np.ndarray, rng: np.random.Generator) -> Rows:
+    """For each user, any two items of `pool`, rated or not."""
+    first, second = rng.choice(pool, (2, len(users), 1))
+    return Rows(users[:, None], first, second, np.ones(len(users), np.float32), len(users))
 
 
 def shared_negatives(

@@ -34,9 +34,9 @@ def test_overrides_beat_the_file_and_the_file_beats_its_preset(tmp_path):
 def test_the_paper_preset_has_the_papers_settings():
     job = build_job({"preset": "paper"})
     model, loss, train = job.model, job.loss, job.train
-    assert (model.dim, model.layers, model.init, model.negative_slope, model.gamma) == (64, 4, "xavier", 0.01, 1)
-    assert (loss.kind, loss.criteria_weight, loss.contrastive_weight, loss.temperature) == ("bpr", 0.6, 0.8, 0.2)
-    assert (loss.l2, loss.row_l2, train.learning_rate, train.batch_size) == (1e-5, 0, 1e-3, 2048)
+    assert (model.dim, model.layers, model.init, model.negative_slope, model.gamma) == (64, 2, "xavier", 0.01, 1)
+    assert (loss.kind, loss.criteria_weight, loss.contrast(10, 100), loss.temperature) == ("bpr", 1, 0.08, 0.3)
+    assert (loss.penalty(100), loss.row_l2, train.learning_rate, train.batch_size) == (1e-3, 0, 3e-3, 2048)
     assert (train.user_fanout, train.item_fanout, train.hold_out, job.graph.shards) == (None, None, False, 1)
     assert (job.graph.criteria_threshold, job.item_item.enabled, job.lists.fuse_weight) == ("middle", False, 0)
 

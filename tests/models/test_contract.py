@@ -27,7 +27,9 @@ from tests.parts import (
 
 ENCODERS = [name for name in MODELS if issubclass(model_class(name), GraphModel)]
 LOSSES = typing.get_args(LossSettings.model_fields["kind"].annotation)
-CASES = {f"{name} {kind}": {"model.encoder": name, "loss.kind": kind} for name in ENCODERS for kind in LOSSES} | {
+# A comparator has the code of one of the others under every loss, so it takes only the loss of its paper.
+PAIRS = [(name, kind) for name in ENCODERS for kind in LOSSES if kind == "bpr" or ".comparators." not in MODELS[name]]
+CASES = {f"{name} {kind}": {"model.encoder": name, "loss.kind": kind} for name, kind in PAIRS} | {
     "paper": {"preset": "paper"},
     "paper cpr": {"preset": "paper", "loss.kind": "cpr"},
     "paper mlp": {"preset": "paper", "model.aggregator": "mlp"},
@@ -49,6 +51,7 @@ CASES = {f"{name} {kind}": {"model.encoder": name, "loss.kind": kind} for name i
     "no gates or bias": {"model": {"gates": False, "item_bias": False}},
     "fan-out per view": {"train.fanout_per_view": True},
     "ipw": {"loss": {"kind": "bpr", "popularity": "ipw"}},
+    "dr": {"loss": {"kind": "bpr", "popularity": "dr"}},
     "pda": {"loss": {"kind": "bpr", "popularity": "pda"}},
 }
 pytestmark = pytest.mark.parametrize("case", CASES.values(), ids=CASES)

@@ -9,7 +9,14 @@ from hypothesis.extra.numpy import arrays
 from torch.nn import functional
 
 from mccr_dist.models.encoder import Embeddings
-from mccr_dist.models.losses import Comparisons, SharedNegatives, comparison_loss, loss_terms, softmax_loss
+from mccr_dist.models.losses import (
+    IMPUTED_WEIGHT,
+    Comparisons,
+    SharedNegatives,
+    comparison_loss,
+    loss_terms,
+    softmax_loss,
+)
 from mccr_dist.models.ops.sparse import Pairs, centred_rows
 from tests import plain
 from tests.helpers import VIEWS, small_job
@@ -89,7 +96,7 @@ def test_cpr_on_mccr_takes_raw_dot_products_times_the_users_factor(tiny):
     ]
     assert len(losses) == len(VIEWS)
     assert_close(terms["overall"], losses[0])
-    assert_close(terms["criteria"], 0.6 * sum(losses[1:]) / 3)
+    assert_close(terms["criteria"], sum(losses[1:]) / 3)
 
 
 def test_a_cpr_model_has_no_item_bias(tiny):
@@ -105,6 +112,18 @@ def test_ipw_weights_a_pair_by_its_items_inverse_propensity(tiny):
     losses = -functional.logsigmoid(scores[user, i] - scores[user, j])
     assert weights.std() > 0.1
     assert_close(terms["overall"], (weights * losses).sum() / weights.sum())
+
+
+def test_dr_adds_to_ipw_the_imputed_error_of_random_rows_less_that_of_the_liked(tiny):
+    batch, terms, scores, rows = setting(tiny, MF, {"loss": {"kind": "bpr", "popularity": "dr"}})
+    counts = counts_of(rows, "item", scores.shape[2])
+    (users, liked, other), drawn = (compared(batch, group) for group in (batch.comparisons[0][0], batch.imputed))
+    weights = 1 / (counts[liked] / counts.max()).sqrt().clamp(min=0.1)
+    chances = (scores[0, users, liked] - scores[0, users, other]).sigmoid()
+    random = (scores[0, drawn[0], drawn[1]] - scores[0, drawn[0], drawn[2]]).sigmoid()
+    corrections = -chances.log() - IMPUTED_WEIGHT * (2 * chances - 1) ** 2
+    expected = IMPUTED_WEIGHT * ((2 * random - 1) ** 2).mean() + (weights * corrections).sum() / weights.sum()
+    assert_close(terms["overall"], expected)
 
 
 def test_pda_trains_on_the_score_times_popularity(tiny):

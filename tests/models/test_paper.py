@@ -10,6 +10,7 @@ from tests import plain
 from tests.helpers import VIEWS, small_job
 from tests.parts import ALONE, assert_close, compared, encoder_for, in_float64, maker_for, propagated
 
+USERS, ITEMS, RATINGS = 40, 30, 400
 VARIANTS = {
     "as published": {},
     "mean for attention": {"model.attention": "mean"},
@@ -17,12 +18,14 @@ VARIANTS = {
     "another gamma": {"model.gamma": 2.5},
     "mlp for the graph": {"model.aggregator": "mlp"},
     "no contrastive loss": {"loss.contrastive_weight": 0},
+    "a weight for the mean": {"loss.contrastive_weight": 0.8},
     "no criteria": {"model.criteria": False},
 }
 
 
 def paper_job(*layers):
-    return small_job({"preset": "paper", "train.batch_size": 48}, *layers)
+    chosen = {"model.layers": 4, "loss": {"criteria_weight": 0.6, "temperature": 0.2}, "train.learning_rate": 1e-3}
+    return small_job({"preset": "paper", "train.batch_size": 48}, chosen, *layers)
 
 
 def likes(graph, rows, views=VIEWS):
@@ -48,12 +51,13 @@ def dense_terms(weights, liked, batch, job):
     terms = {"overall": bpr[0]}
     if len(liked) > 1:
         terms["criteria"] = 0.6 * torch.stack(bpr[1:]).mean()
-    if len(liked) > 1 and job.loss.contrastive_weight:
+    if len(liked) > 1 and job.loss.contrastive_weight != 0:
+        weight = job.loss.contrastive_weight or 0.8 * (USERS + ITEMS) / RATINGS  # the sum over nodes, per rating
         sides = [
             final[side][:, batch.blocks.nodes[side][positions]]
             for side, positions in zip(plain.SIDES, batch.contrasted, strict=True)
         ]
-        terms["contrastive"] = 0.8 * sum(
+        terms["contrastive"] = weight * sum(
             torch.cat([plain.contrastive(side[0], side[view], 0.2) for side in sides]).mean()
             for view in range(1, len(liked))
         )
@@ -101,8 +105,9 @@ def test_the_contrastive_loss_runs_over_the_nodes_of_the_batch(tiny):
         assert set(nodes) >= {node for ends in targets for node in ends[index].flatten().tolist()}
 
 
-def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny):
-    (graph, rows), job = tiny(), paper_job({"loss.l2": 0.01})
+@pytest.mark.parametrize("asked", [{"loss.l2": 0.01}, {"loss.lambda2": 0.01 * RATINGS}], ids=str)
+def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny, asked):
+    (graph, rows), job = tiny(), paper_job(asked)
     encoder = encoder_for(job, graph)
     maker, weights, learner = maker_for(job, graph, encoder), in_float64(encoder), Learner(encoder, job, ALONE)
     adam = torch.optim.Adam(weights.values(), 1e-3, betas=learner.optimiser.defaults["betas"])

@@ -50,6 +50,7 @@ class Initializer:
             encoder = self.model.new(self.graph.info, job.seed)
             likes = torch.tensor(self.graph.item_degrees(refit), dtype=torch.float32)
             encoder.start_from(likes, torch.tensor(self.graph.categories[1]))
+            self.model.prefit(encoder, self.graph, refit)
             # A window's validation is noisy, and an early model that wins by luck would cut the refit short.
             first = min(job.train.min_steps, job.train.max_steps) * encoder.timed
             return encoder, Progress(

@@ -26,7 +26,7 @@ class _Fitting:
     def __init__(self, context: Context) -> None:
         self.datasets = {which: context.dataset(which) for which in context.kept}
         self.source = ModelStore(RunFolder(context.run.output, context.refreshes)) if context.refreshes else None
-        self._context = context
+        self.seed, self._context = context.job.seed, context
 
     def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
         data, most = self.datasets["selected"], self._context.job.evaluation.max_users
@@ -36,6 +36,12 @@ class _Fitting:
     def train_encoder(self) -> Fitted:
         self.source = warm_source(self._context)
         return train_encoder(self._context, self.source)
+
+    def train_network(self) -> Fitted:
+        from mccr_dist.training.networks import train_network
+
+        context = self._context
+        return next(context.engine.map(train_network, [context.job], context.graph, context.kept))
 
 
 def train(context: Context) -> None:
