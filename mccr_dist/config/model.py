@@ -79,17 +79,17 @@ class ItemItemSettings(Section):
     """Fit and blend the signal."""
     weight: float | None = Field(default=None, ge=0)
     """Its weight against the model, both standardised per user. By default it is chosen on validation."""
-    max_items: int = Field(default=12_000, ge=1)
-    """It covers this many of the most rated items. Fitting holds 4 x this squared bytes."""
+    max_items: int | None = Field(default=None, ge=1)
+    """It covers this many of the most rated items; null for all."""
     neighbours: int = Field(default=300, ge=1)
-    """How many weights are kept per item."""
+    """The most weights that are kept per item."""
     l2: float = Field(default=100, gt=0)
     """The ridge penalty."""
     count_l2: float = Field(default=3, ge=0)
     """A further penalty per item, times its count."""
     user_power: float = Field(default=0.5, ge=0, le=1)
     """A user counts by their number of ratings to minus this power."""
-    item_power: float = Field(default=0.1, ge=0, le=1)
+    item_power: float = Field(default=0.3, ge=0, le=1)
     """An item's score is divided by its count plus 20, to this power."""
     max_drift: Annotated[float, Earlier(0)] = Field(default=0.05, ge=0, le=1)
     """A warm start keeps the published signal until the likes have changed by this share since it was fitted.

@@ -24,7 +24,11 @@ def _added(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 ADDED = dict(_added(Job()))
 """By dotted key, the value that behaves as the releases before the setting did."""
-CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {"split.kind": ("random", "auto"), "model.layers": (2, None)}
+CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "split.kind": ("random", "auto"),
+    "model.layers": (2, None),
+    "item_item.max_items": (12_000, None),
+}
 """By dotted key, the default of the first release and today's."""
 REMOVED: set[str] = set()
 """The dotted keys that are no longer read."""

@@ -12,7 +12,7 @@ class TrainSettings(Section):
 
     micro_batches: int | None = Field(default=None, ge=1)
     """How many micro-batches a step averages, and so the most workers that have work. By default the number of
-    shards, up to 4."""
+    shards up to 4, and from 256 shards the power of two that goes through them all in 32 to 64 steps."""
     target_share: float = Field(default=0.3, gt=0, lt=1)
     """The share of a shard's edges that a micro-batch predicts."""
     batch_size: int | None = Field(default=None, ge=1)
@@ -31,17 +31,18 @@ class TrainSettings(Section):
     """The decay of the running average of the weights, which is what is validated and kept. 0 turns it off."""
     max_steps: int = Field(default=400, ge=1)
     """Training ends here at the latest."""
-    min_steps: int = Field(default=60, ge=0)
+    min_steps: int = Field(default=20, ge=0)
     """Early stopping waits this long, since validation can dip at first."""
-    validate_every: int = Field(default=15, ge=1)
-    """Steps between validations, each followed by a checkpoint."""
+    validate_every: int | None = Field(default=None, ge=1)
+    """Steps between validations, each followed by a checkpoint. By default 5 at first, and later a sixth of the steps
+    so far."""
     patience: int = Field(default=2, ge=1)
     """Stop after this many validations without a gain of `min_gain`."""
     min_gain: float = Field(default=0.003, ge=0)
     """The relative rise in NDCG@20 that counts as a gain."""
     validation_users: int = Field(default=5000, ge=1)
     """The most users that a validation during training scores."""
-    refit_share: float = Field(default=1, ge=0)
+    refit_share: float = Field(default=0.25, ge=0)
     """After selection, train with the validation rows too, for this share of the best model's steps. From 1 up the
     refit starts afresh; below, it continues from the best model; 0 only adds the rows to the graph."""
     warm_start: bool = False
@@ -51,6 +52,9 @@ class TrainSettings(Section):
     max_warm_runs: Annotated[int | None, Earlier(None)] = Field(default=14, ge=1)
     """A warm start is made cold after this many in a row, or once the ratings have grown by a quarter since the last
     cold one; null for never."""
+    shard_above: Annotated[int | None, Earlier(None)] = Field(default=150_000, ge=0)
+    """With more items than this, MCCR's item tables are [divided among the workers](performance.md#sharded-tables);
+    null for never."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads per worker. By default the workers share the machine's, or take 1 each on a given cluster."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -58,7 +62,8 @@ class TrainSettings(Section):
     max_restarts: int = Field(default=3, ge=0)
     """How often dead workers, parameter actors or tasks are restarted within a run."""
     memory_gb: float | None = Field(default=None, gt=0)
-    """The memory that one worker may use, for the estimate before training. By default its share of the machine's."""
+    """The memory that one worker may use, for the estimate before training. By default its GPU's, or else its share
+    of the machine's."""
 
 
 class CheckpointSettings(Section):

@@ -37,9 +37,19 @@ class Engine(Protocol):
     def worker_memory(self) -> float:
         """The bytes that one training worker can count on."""
 
+    def gpu_memory(self) -> float | None:
+        """The bytes of a training worker's GPU, if it has one."""
+
 
 def machine_memory() -> int:
     """The machine's memory, or the container's where that is less."""
     limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
     texts = [path.read_text().strip() for path in limits if path.exists()]
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdigit())])
+
+
+def usable_gpu_memory() -> int | None:
+    """The bytes of this process's GPU; None where torch finds none that it can use."""
+    import torch
+
+    return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mccr_dist.config import Job
-from mccr_dist.engines.base import machine_memory
+from mccr_dist.engines.base import machine_memory, usable_gpu_memory
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.events import Emit
 from mccr_dist.params.checkpoints import Checkpoints
@@ -50,3 +50,6 @@ class LocalEngine:
 
     def worker_memory(self) -> float:
         return machine_memory()
+
+    def gpu_memory(self) -> float | None:
+        return usable_gpu_memory() if self.device() == "cuda" else None

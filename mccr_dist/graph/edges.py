@@ -159,10 +159,19 @@ class ShardEdges:
             shared,
         )
 
-    def whole_hop(self, side: Side) -> Hop:
-        """The hop over all edges. Into the items, it is this shard's part of the exact sum over all shards."""
+    def whole_hop(self, side: Side, items: np.ndarray | None = None) -> Hop:
+        """The hop over all edges. Into the items, it is this shard's part of the exact sum over all shards.
+
+        With `items`, only those take part, and in that order.
+        """
         positions = {end: np.arange(count, dtype=np.int32) for end, count in self.counts.items()}
-        return self.hop(side, np.arange(len(self)), self.message_masks, 1, positions, self.counts, trainable=False)
+        if items is None:
+            return self.hop(side, np.arange(len(self)), self.message_masks, 1, positions, self.counts, trainable=False)
+        positions["item"][:] = -1
+        positions["item"][items] = np.arange(len(items))
+        edges, counts = np.flatnonzero(positions["item"][self.ends["item"]] >= 0), self.counts.copy()
+        counts["item"] = len(items)
+        return self.hop(side, edges, self.message_masks[edges], 1, positions, counts, trainable=False)
 
 
 @cached_jit

@@ -19,9 +19,17 @@ class Categories(nn.Module):
         self.weight = nn.Parameter(torch.zeros(1 + sizes.categories, dim))
         self.register_buffer("of_items", torch.zeros(sizes.items, sizes.categories_per_item, dtype=torch.int32))
 
-    def forward(self) -> Tensor:
-        """[items, d]: the mean over each item's categories."""
-        return functional.embedding_bag(self.of_items, self.weight, mode="mean", padding_idx=0)
+    def forward(self, items: Tensor | None = None) -> Tensor:
+        """[items, d]: the mean over each item's categories, for some items or for all."""
+        bags = self.of_items if items is None else self.of_items[items]
+        return functional.embedding_bag(bags, self.weight, mode="mean", padding_idx=0)
+
+    def shares(self, item_shares: Tensor) -> Tensor:
+        """[1 + categories]: what multiplies each row in `item_shares @ self()`."""
+        present = self.of_items > 0
+        weights = present * (item_shares / present.sum(1).clamp(min=1))[:, None]
+        sums = weights.new_zeros(len(self.weight), dtype=torch.float64)
+        return sums.index_add_(0, self.of_items.flatten().long(), weights.flatten().double()).float()
 
 
 def carry_categories(stored: Arrays, source: GraphStore, graph: GraphStore, moved: Arrays) -> None:

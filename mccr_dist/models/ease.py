@@ -1,17 +1,23 @@
 """EASE as published (Steck, WWW 2019), on the liked overall ratings."""
 
+from collections.abc import Iterable
+
 import numpy as np
+import scipy.sparse
 import torch
 from pydantic import Field
+from scipy.linalg import lapack
 
-from mccr_dist.config.model import ItemItemSettings, ModelSettings
+from mccr_dist.config.model import ModelSettings
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.errors import TrainingError
+from mccr_dist.jit import cached_jit
 from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
-from mccr_dist.models.item_item import solve
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 from mccr_dist.store.formats import Arrays
 
 L2_GRID = (1, 3, 10, 30, 100, 300, 1000, 3000, 10_000, 30_000)
+_TILE = 32
 
 
 class EaseSettings(ModelSettings):
@@ -58,12 +64,46 @@ class Ease(Model):
         return L2_GRID[best]
 
 
+def solve(shards: Iterable[scipy.sparse.csr_matrix], head: int, l2: float) -> np.ndarray:
+    """The weights among the first `head` items, from each shard's likes [users, items] in turn, in one matrix."""
+    gram = np.zeros((head, head), np.float32)
+    for liked in shards:
+        _add_upper_gram(liked.indptr, liked.indices, liked.data, gram)
+    np.fill_diagonal(gram, gram.diagonal() + l2)
+    # In place. LAPACK reads by columns, so the upper triangle here is its lower one.
+    factor, failed = lapack.spotrf(gram.T, lower=True, overwrite_a=True, clean=False)
+    if failed or lapack.spotri(factor, lower=True, overwrite_c=True)[1]:
+        raise TrainingError("EASE's matrix cannot be inverted. Raise model.l2.")
+    _mirror_upper(gram)
+    gram /= -gram.diagonal()
+    np.fill_diagonal(gram, 0)
+    return gram
+
+
 def _solve(data: Dataset, l2: float, max_items: int) -> np.ndarray:
-    plain = ItemItemSettings(
-        max_items=min(max_items, data.graph.info.rated_items), l2=l2, count_l2=0, user_power=0, item_power=0
-    )
-    return next(data.map(_solve_here, [plain], data.graph, data.with_validation))
+    return next(data.map(_solve_here, [l2], data.graph, data.with_validation, max_items))
 
 
-def _solve_here(settings: ItemItemSettings, graph: GraphStore, with_validation: bool) -> np.ndarray:
-    return solve(graph.likes(with_validation), graph.info.items, settings)
+def _solve_here(l2: float, graph: GraphStore, with_validation: bool, max_items: int) -> np.ndarray:
+    return solve(graph.likes(with_validation), min(max_items, graph.info.rated_items), l2)
+
+
+@cached_jit
+def _mirror_upper(matrix: np.ndarray) -> None:
+    """Copy the upper triangle to the lower, in tiles that stay in the cache."""
+    size = len(matrix)
+    for top in range(0, size, _TILE):
+        for left in range(0, top + 1, _TILE):
+            for row in range(top, min(top + _TILE, size)):
+                for column in range(left, min(left + _TILE, row)):
+                    matrix[row, column] = matrix[column, row]
+
+
+@cached_jit
+def _add_upper_gram(offsets: np.ndarray, items: np.ndarray, values: np.ndarray, gram: np.ndarray) -> None:
+    for user in range(len(offsets) - 1):
+        stop = offsets[user] + np.searchsorted(items[offsets[user] : offsets[user + 1]], len(gram))
+        for first in range(offsets[user], stop):
+            row, weight = gram[items[first]], values[first]
+            for second in range(first, stop):
+                row[np.uint32(items[second])] += weight * values[second]

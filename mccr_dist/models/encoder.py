@@ -1,7 +1,9 @@
 """The interface of every encoder. Training runs it on sampled blocks, and inference layer by layer on whole shards."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
@@ -78,6 +80,21 @@ class Embeddings:
         return self.bias[:, 0] + self.bias[:, view] if view else self.bias[:, 0]
 
 
+@dataclass(frozen=True)
+class ItemRows:
+    """Stands in for item tables that are held elsewhere.
+
+    Attributes:
+        tables: By name, the rows of the items at hand, in their order.
+        mean: [d], the mean of all the items' own vectors under `Encoder.item_shares`.
+        category_shares: [1 + categories], each category's weight in that mean.
+    """
+
+    tables: dict[str, Tensor]
+    mean: Tensor
+    category_shares: Tensor | None
+
+
 def mean(tensors: list[Tensor]) -> Tensor:
     return tensors[0] if len(tensors) == 1 else sum(tensors[1:], tensors[0]).div_(len(tensors))
 
@@ -88,6 +105,10 @@ class Encoder(nn.Module, ABC):
     wiring: Wiring
     scored_criteria = 0
     """How many criteria have scores, and so losses, of their own."""
+
+    shardable: tuple[str, ...] = ()
+    """The item tables that may be held elsewhere, with that of the items' own vectors first."""
+    given: ItemRows | None = None
 
     def __init__(self, settings: EncoderSettings, sizes: GraphInfo) -> None:
         super().__init__()
@@ -136,7 +157,27 @@ class Encoder(nn.Module, ABC):
             bias.copy_(self.settings.bias_prior * (logs - logs.mean(0)))
 
     def rows(self, side: Side, name: str, nodes: Tensor) -> Tensor:
+        if self.given is not None and (rows := self.given.tables.get(f"{side}_{name}")) is not None:
+            return _first(rows, len(nodes))
         return self.tables[f"{side}_{name}"].index_select(0, nodes)
+
+    def without_tables(self) -> Self:
+        """A copy whose `shardable` tables have no rows. It embeds users as it is, and items once they are `given`."""
+        tables = (self.tables[name] for name in self.shardable)
+        empty = {id(table): nn.Parameter(table.new_empty(0, table.shape[1]), requires_grad=False) for table in tables}
+        return copy.deepcopy(self, empty)
+
+    def item_shares(self) -> Tensor:
+        """[items]: each item's weight in the mean that the vectors are centred on."""
+        if (shares := self.tables.get("item_share")) is None:
+            shares = torch.ones_like(self.nodes(self.sizes.items), dtype=torch.float32)
+        return shares / shares.sum().clamp(min=1e-12)
+
+    def nodes(self, count: int) -> Tensor:
+        return torch.arange(count, device=next(self.parameters()).device)
+
+    def message_width(self) -> int:
+        return self.messages(self.start("item", self.nodes(0)))[0].shape[1]
 
     def matrices(self, *shape: int) -> nn.Parameter:
         """New d x d weight matrices, stacked as [*shape, d, d], with Xavier's initialisation."""

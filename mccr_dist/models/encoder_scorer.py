@@ -1,6 +1,5 @@
 """An encoder's scores: the items' side over all shards, and then any shard's users from it."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -16,11 +15,11 @@ from mccr_dist.jit import cached_fast_jit
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.encoder import Embeddings, Encoder
 from mccr_dist.models.exposure import ExposureScorer
-from mccr_dist.models.propagation import ItemSide, Sent, embed_items, embed_users, item_sums
+from mccr_dist.models.propagation import ItemSide, Sent, device_of, embed_items, embed_users, item_sums
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
-# Shards are summed in fixed groups, so the rounding does not depend on the engine. A group's sum is as large as the
-# item table, and sending it takes about as long as summing a shard.
+# Shards are summed in fixed groups, so the rounding does not depend on the engine. A group's sum can be as large as
+# the item table, and sending it takes about as long as summing a shard.
 GROUPS = 64
 GROUP_SHARDS = 4
 
@@ -40,13 +39,17 @@ class EncoderScorer(Scorer):
         """Propagate over the whole graph."""
         shards = data.graph.info.shards
         groups = np.array_split(range(shards), min(math.ceil(shards / GROUP_SHARDS), GROUPS))
-        encoder.requires_grad_(False)
+        light = encoder.requires_grad_(False).without_tables()
 
         def total(sent: Sent) -> Tensor:
-            parts = data.map(_sum_group, groups, data.graph, encoder, sent, data.with_validation)
-            return functools.reduce(Tensor.add_, parts)
+            shape = encoder.wiring.routes["item"].views, encoder.sizes.items, encoder.message_width()
+            sums = torch.zeros(shape, device=device_of(encoder))
+            for items, part in data.map(_sum_group, groups, data.graph, light, sent, data.with_validation):
+                for view, rows in zip(sums, part, strict=True):
+                    view.index_add_(0, items, rows)
+            return sums
 
-        return cls(encoder, embed_items(encoder, total), exposure_now(encoder, data.graph, data.with_validation))
+        return cls(light, embed_items(encoder, total), exposure_now(encoder, data.graph, data.with_validation))
 
     @property
     def criterion_factors(self) -> np.ndarray:
@@ -132,6 +135,11 @@ def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> 
     return ExposureScorer.of(encoder.exposure, state)
 
 
-def _sum_group(shards: np.ndarray, graph: GraphStore, encoder: Encoder, sent: Sent, with_validation: bool) -> Tensor:
+def _sum_group(
+    shards: np.ndarray, graph: GraphStore, encoder: Encoder, sent: Sent, with_validation: bool
+) -> tuple[Tensor, Tensor]:
+    """The items that hear from these shards, and their sums."""
     edges = (ShardEdges(graph, index, encoder.wiring, with_validation) for index in shards.tolist())
-    return item_sums(encoder, edges, sent)
+    sums = item_sums(encoder, edges, sent)
+    items = sums.any(2).any(0).nonzero()[:, 0]
+    return items, sums.index_select(1, items)

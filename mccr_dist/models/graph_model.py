@@ -51,10 +51,15 @@ class GraphModel(Model):
             return self.encoder(sizes)
 
     def trained(self, weights: Arrays, sizes: GraphInfo) -> Encoder:
+        """An encoder that shares its memory with `weights`."""
+        import numpy as np
         import torch
 
         encoder = self.blank(sizes)
-        encoder.load_state_dict({name: torch.tensor(weights[name]) for name in encoder.state_dict()}, assign=True)
+        encoder.load_state_dict(
+            {name: torch.from_numpy(np.require(weights[name], requirements="W")) for name in encoder.state_dict()},
+            assign=True,
+        )
         return encoder
 
     def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays:

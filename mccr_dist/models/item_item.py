@@ -1,180 +1,212 @@
-"""The item-item signal: EASE over the most rated items, with weights against heavy users and popular items."""
+"""The item-item weights: EASE, with weights against heavy users and popular items, and without its inversion.
 
-from collections.abc import Iterable
+Divide each item's likes by the root of its ridge penalty, and let A be their Gram matrix. EASE's weights are then
+those of A / (1 + A). That is nearly a straight line over all but A's largest eigenvalues, so it is taken as a multiple
+of A, corrected along their eigenvectors. Each item's row of A needs only its own fans, and so rows are fitted apart.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
+import scipy.linalg
 import scipy.sparse
-import torch
-from scipy.linalg import lapack
 
 from mccr_dist.config.model import ItemItemSettings
-from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.views import in_view
-from mccr_dist.errors import TrainingError
-from mccr_dist.jit import cached_jit
-from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
+from mccr_dist.jit import cached_fast_jit
 
-_BLOCK = 256
-_TILE = 32
+RANK = 128
+CORRECTED_ITEMS = 1 << 17
+"""The eigenvectors span this many of the most rated items; rarer ones have next to no part in them."""
+MOST_LIKES = 1 << 26
+"""A task reads shards until it has this many ratings. Their users stand for all."""
+MOST_WEIGHTS = 1 << 25
+TASK_RATINGS = 1 << 20
+MOST_TASKS = 64
 # Counts well below this are mostly chance, so the damping of popular items hardly tells them apart.
 RARE_COUNT = 20
 HALF_LIFE = 8
 """The windows over which the weight of a pair of likes halves."""
-_LEAST_HEAD = 1000
+_LEAST_LIVELY = 1000
+# A user with more likes than this counts, for each item, with an evenly spaced sample of them.
+_LONGEST_HISTORY = 4096
 
 
-@dataclass(eq=False)
-class ItemItem(Scorer):
-    """A like of item i adds `weights[i]` to the items `columns[i]`; both are [head, neighbours].
+@dataclass(frozen=True)
+class Likes:
+    """`scaled` [users, covered] has the Gram matrix A. `penalties` and `counts` are each item's."""
 
-    Items are indexed by falling count, so the head is the first ones.
+    scaled: scipy.sparse.csr_matrix
+    penalties: np.ndarray
+    counts: np.ndarray
+
+    @classmethod
+    def of(cls, liked: scipy.sparse.csr_matrix, covered: int, settings: ItemItemSettings) -> "Likes":
+        """From weighted likes [users, items]."""
+        sizes, squares = np.diff(liked.indptr), liked.data.astype(np.float64) ** 2
+        weights = np.repeat(np.maximum(sizes, 1) ** -settings.user_power, sizes)
+        weights *= squares.sum() / (weights @ squares or 1)
+        counts, diagonal = (np.bincount(liked.indices, one, liked.shape[1]) for one in (squares, weights * squares))
+        penalties = settings.l2 + settings.count_l2 * diagonal
+        values = (liked.data * np.sqrt(weights / penalties[liked.indices])).astype(np.float32)
+        scaled = scipy.sparse.csr_matrix((values, liked.indices, liked.indptr), liked.shape)
+        return cls(scaled[:, :covered], penalties[:covered], counts[:covered])
+
+    @classmethod
+    def read(cls, graph: GraphStore, with_validation: bool, settings: ItemItemSettings, timed: bool) -> "Likes":
+        """With `timed`, older likes weigh less, and no more items are covered than have two fresh ratings' worth."""
+        info, parts = graph.info, []
+        covered = min(settings.max_items or info.items, info.rated_items)
+        if timed:
+            timeline, now = graph.timeline, graph.timeline.now(with_validation)
+            recency = np.exp2(-timeline.ages(now) / HALF_LIFE / 2).astype(np.float32)  # a pair's is a product of two
+            lively = np.count_nonzero(timeline.decayed(now, info.items, np.array([HALF_LIFE])) >= 2)
+            covered = min(covered, max(int(lively), _LEAST_LIVELY))
+        for shard in map(graph.shard, range(_shards_read(graph))):
+            weights = None
+            if timed and shard.time is not None:
+                weights = recency[
+                    timeline.period_of(shard.time[shard.visible(with_validation) & in_view(shard.masks, 0)])
+                ]
+            parts.append(shard.liked(with_validation, info.items, weights))
+        return cls.of(scipy.sparse.vstack(parts, "csr"), covered, settings)
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A / (1 + A) is about `slope` x A - `vectors` diag(`amounts`) `vectors`'."""
+
+    slope: float
+    vectors: np.ndarray
+    amounts: np.ndarray
+
+    @classmethod
+    def of(cls, likes: Likes) -> "Correction":
+        """By subspace iteration from a fixed random start."""
+        scaled = likes.scaled[:, :CORRECTED_ITEMS]
+        blocks = [scaled[start : start + (1 << 16)] for start in range(0, scaled.shape[0], 1 << 16)]
+
+        def times_gram(vectors: np.ndarray) -> np.ndarray:
+            return sum((block.T @ (block @ vectors) for block in blocks), np.zeros_like(vectors))
+
+        size = scaled.shape[1]
+        basis = np.random.default_rng(0).standard_normal((size, min(RANK, size)), np.float32)
+        for _ in range(2):
+            basis = scipy.linalg.qr(times_gram(basis), mode="economic", overwrite_a=True, check_finite=False)[0]
+        # Nystrom's approximation gets one more power out of the last product.
+        image = times_gram(basis := np.ascontiguousarray(basis)) + 1e-5 * basis
+        values, turn = np.linalg.eigh((basis.T @ image).astype(np.float64))
+        factor = image @ (turn / np.sqrt(np.maximum(values, 1e-5))).astype(np.float32)
+        values, turn = np.linalg.eigh((factor.T @ factor).astype(np.float64))
+        values = np.maximum(values, 1e-5)
+        slope = 1 / (1 + 1.5 * values[0])  # between the chord and the tangent at the least eigenvalue found
+        vectors = factor @ (turn / np.sqrt(values)).astype(np.float32)
+        return cls(float(slope), vectors, (slope * values - values / (1 + values)).astype(np.float32))
+
+
+def task_count(graph: GraphStore) -> int:
+    return min(math.ceil(sum(graph.info.shard_ratings[: _shards_read(graph)]) / TASK_RATINGS), MOST_TASKS)
+
+
+def fit_rows(
+    likes: Likes, correction: Correction, settings: ItemItemSettings, part: int = 0, parts: int = 1
+) -> scipy.sparse.csr_matrix:
+    """The weights [covered, covered], in every `parts`-th row from `part`. The parts add up to the whole."""
+    scaled, fans = likes.scaled, likes.scaled.T.tocsr()
+    lengths = _row_lengths(np.diff(fans.indptr), settings.neighbours)
+    lengths[np.arange(len(lengths)) % parts != part] = 0
+    own = correction.slope * np.bincount(scaled.indices, scaled.data**2, len(lengths))
+    own[: len(correction.vectors)] -= correction.vectors**2 @ correction.amounts
+    roots = np.sqrt(likes.penalties)
+    gains = roots * (likes.counts + RARE_COUNT) ** -settings.item_power / np.maximum(1 - own, 1e-3)
+    by_item, by_user = (fans.indptr, fans.indices, fans.data), (scaled.indptr, scaled.indices, scaled.data)
+    low_rank = np.float32(correction.slope), correction.vectors, correction.amounts
+    found = scipy.sparse.csr_matrix(_rows(lengths, by_item, by_user, *low_rank, gains.astype("f4")), (len(own),) * 2)
+    found.data /= np.repeat(roots, np.diff(found.indptr)).astype(np.float32)
+    return found
+
+
+def _shards_read(graph: GraphStore) -> int:
+    return max(int(np.searchsorted(np.cumsum(graph.info.shard_ratings), MOST_LIKES, side="right")), 1)
+
+
+def _row_lengths(fans: np.ndarray, neighbours: int) -> np.ndarray:
+    """Up to `neighbours` each. Where that would pass `MOST_WEIGHTS`, rare items keep fewer, by their fans."""
+    per_fan = float(neighbours)
+    while (lengths := np.minimum(fans * per_fan, min(neighbours, len(fans))).astype(np.int64)).sum() > MOST_WEIGHTS:
+        per_fan *= 0.9
+    return lengths
+
+
+@cached_fast_jit
+def _rows(
+    lengths: np.ndarray,
+    by_item: tuple[np.ndarray, np.ndarray, np.ndarray],
+    by_user: tuple[np.ndarray, np.ndarray, np.ndarray],
+    slope: np.float32,
+    vectors: np.ndarray,
+    amounts: np.ndarray,
+    gains: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As CSR. A row's candidates are its largest entries of A, and it keeps those that are largest once corrected."""
+    (fan_starts, fans, fan_values), (starts, items, values) = by_item, by_user
+    size, count = len(lengths), 0
+    sums, met, own = np.zeros(size, np.float32), np.empty(size + 1, np.int32), np.empty(len(amounts), np.float32)
+    weights, columns = np.empty(lengths.sum(), np.float32), np.empty(lengths.sum(), np.int32)
+    ends = np.zeros(size + 1, np.int32)
+    for item in range(size):
+        if lengths[item]:
+            found, sums[item] = 0, 1
+            for fan in range(fan_starts[item], fan_starts[item + 1]):
+                first, last = starts[fans[fan]], starts[fans[fan] + 1]
+                stride = (last - first - 1) // _LONGEST_HISTORY + 1
+                value = fan_values[fan] * np.float32(stride)
+                for entry in range(first + item % stride, last, stride):
+                    other = np.uint32(items[np.uint64(entry)])
+                    met[np.uint64(found)] = other
+                    found += sums[other] == 0
+                    sums[other] += value * values[np.uint64(entry)] + np.float32(1e-30)
+            others = met[:found]
+            others = others[_largest(sums[others] * gains[others], 2 * lengths[item])]
+            scores = slope * sums[others]
+            if item < len(vectors):
+                own[:] = vectors[item] * amounts
+                for place, other in enumerate(others):
+                    if other < len(vectors):
+                        total, vector = np.float32(0), vectors[other]
+                        for j in range(len(own)):
+                            total += own[j] * vector[j]
+                        scores[place] -= total
+            scores *= gains[others]
+            for place in _largest(np.abs(scores), lengths[item]):
+                weights[count], columns[count] = scores[place], others[place]
+                count += 1
+            sums[met[:found]], sums[item] = 0, 0
+        ends[item + 1] = count
+    return weights[:count], columns[:count], ends
+
+
+@cached_fast_jit
+def _largest(values: np.ndarray, count: int) -> np.ndarray:
+    """The places of the `count` largest of some values that are not negative, to within 1%.
+
+    The leading bits of such floats order them, so one histogram finds the cut.
     """
-
-    columns: np.ndarray
-    weights: np.ndarray
-
-    def __post_init__(self) -> None:
-        self.head_size = len(self.weights)
-
-    def scores(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
-        """[users, head], from their likes [users, items]."""
-        scores = np.zeros((liked.shape[0], self.head_size), np.float32)
-        _add_scores(liked.indptr, liked.indices, liked.data, self.columns, self.weights, scores)
-        return scores
-
-    def score(self, users: UserBatch, view: int = 0) -> Scores:
-        return Scores.plain(users, head=torch.from_numpy(self.scores(users.liked)))
-
-    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
-        offsets, ratings = users.ratings()
-        return _credit(offsets, users.shard.item[ratings], users.like_weights(), self.columns, self.weights, items)
-
-    def carried_over(self, source: GraphStore, graph: GraphStore, most_items: int) -> "ItemItem":
-        """The same by another graph's item indices. What falls outside its head is dropped."""
-        head, places = min(graph.info.items, most_items), source.item_places(graph)[: self.head_size]
-        moved = ItemItem(*(np.zeros((head, array.shape[1]), array.dtype) for array in (self.columns, self.weights)))
-        places = np.where(places < head, places, -1)
-        kept = places >= 0
-        targets = places[self.columns[kept]]
-        moved.columns[places[kept]] = np.maximum(targets, 0)
-        moved.weights[places[kept]] = self.weights[kept] * (targets >= 0)
-        return moved
-
-
-def solve(shards: Iterable[scipy.sparse.csr_matrix], items: int, settings: ItemItemSettings) -> np.ndarray:
-    """All the weights [head, head], fitted on each shard's weighted likes [users, items] in turn, in one matrix."""
-    head = min(items, settings.max_items)
-    gram, counts, total = np.zeros((head, head), np.float32), np.zeros(items), 0.0
-    for liked in shards:
-        sizes = np.diff(liked.indptr)
-        weights = np.maximum(sizes, 1).astype(np.float32) ** -settings.user_power
-        _add_upper_gram(liked.indptr, liked.indices, liked.data, weights, gram)
-        counts += np.bincount(liked.indices, liked.data**2, items)
-        total += float(np.repeat(weights, sizes).astype(np.float64) @ liked.data**2)
-    gram *= np.float32(counts.sum() / total if total else 1)
-    np.fill_diagonal(gram, gram.diagonal() * (1 + settings.count_l2) + settings.l2)
-    _invert_upper(gram)
-    _mirror_upper(gram)
-    gram *= (-((counts[:head] + RARE_COUNT) ** -settings.item_power) / gram.diagonal()).astype(np.float32)
-    np.fill_diagonal(gram, 0)
-    return gram
-
-
-def fit_item_item(shards: Iterable[scipy.sparse.csr_matrix], items: int, settings: ItemItemSettings) -> ItemItem:
-    """`solve`, keeping each item's largest weights."""
-    dense = solve(shards, items, settings)
-    dropped = max(len(dense) - settings.neighbours, 0)
-    blocks = (np.abs(dense[start : start + _BLOCK]) for start in range(0, len(dense), _BLOCK))
-    columns = np.concatenate([np.sort(np.argpartition(rows, dropped)[:, dropped:]) for rows in blocks])
-    return ItemItem(columns.astype(np.int32), np.take_along_axis(dense, columns, axis=1))
-
-
-def fit_on_recent(graph: GraphStore, with_validation: bool, settings: ItemItemSettings) -> ItemItem:
-    """`fit_item_item` with older likes weighing less, over no more items than have two fresh ratings' worth."""
-    timeline, items = graph.timeline, graph.info.items
-    now = timeline.now(with_validation)
-    weights = np.exp2(-timeline.ages(now) / HALF_LIFE / 2).astype(np.float32)  # a pair's weight is a product of two
-    lively = np.count_nonzero(timeline.decayed(now, items, np.array([HALF_LIFE])) >= 2)
-
-    def likes(shard: Shard) -> scipy.sparse.csr_matrix:
-        assert shard.time is not None
-        edges = shard.visible(with_validation) & in_view(shard.masks, 0)
-        return shard.liked(with_validation, items, weights[timeline.period_of(shard.time[edges])])
-
-    head = settings.model_copy(update={"max_items": min(settings.max_items, max(int(lively), _LEAST_HEAD))})
-    return fit_item_item((likes(graph.shard(index)) for index in range(graph.info.shards)), items, head)
-
-
-def _invert_upper(matrix: np.ndarray) -> None:
-    """In place. LAPACK reads by columns, so the upper triangle here is its lower one."""
-    factor, failed = lapack.spotrf(matrix.T, lower=True, overwrite_a=True, clean=False)
-    if failed or lapack.spotri(factor, lower=True, overwrite_c=True)[1]:
-        raise TrainingError("The item-item matrix cannot be inverted. Raise item_item.l2.")
-
-
-@cached_jit
-def _mirror_upper(matrix: np.ndarray) -> None:
-    """Copy the upper triangle to the lower, in tiles that stay in the cache."""
-    size = len(matrix)
-    for top in range(0, size, _TILE):
-        for left in range(0, top + 1, _TILE):
-            for row in range(top, min(top + _TILE, size)):
-                for column in range(left, min(left + _TILE, row)):
-                    matrix[row, column] = matrix[column, row]
-
-
-@cached_jit
-def _add_upper_gram(
-    offsets: np.ndarray, items: np.ndarray, values: np.ndarray, weights: np.ndarray, gram: np.ndarray
-) -> None:
-    for user in range(len(weights)):
-        stop = offsets[user] + np.searchsorted(items[offsets[user] : offsets[user + 1]], len(gram))
-        for first in range(offsets[user], stop):
-            row, weight = gram[items[first]], weights[user] * values[first]
-            for second in range(first, stop):
-                row[np.uint32(items[second])] += weight * values[second]
-
-
-@cached_jit
-def _add_scores(
-    offsets: np.ndarray,
-    items: np.ndarray,
-    values: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    scores: np.ndarray,
-) -> None:
-    for user in range(len(scores)):
-        row = scores[user]
-        for entry in range(offsets[user], offsets[user + 1]):
-            item, value = items[entry], values[entry]
-            if item < len(weights):
-                for place in range(weights.shape[1]):
-                    row[np.uint32(columns[item, place])] += value * weights[item, place]
-
-
-@cached_jit
-def _credit(
-    offsets: np.ndarray,
-    rated: np.ndarray,
-    values: np.ndarray,
-    columns: np.ndarray,
-    weights: np.ndarray,
-    listed: np.ndarray,
-) -> np.ndarray:
-    credit, places = np.zeros((len(rated), listed.shape[1]), np.float32), np.full(len(weights), -1, np.int32)
-    for user in range(len(listed)):
-        for place, item in enumerate(listed[user]):
-            if 0 <= item < len(weights):
-                places[item] = place
-        for rating in range(offsets[user], offsets[user + 1]):
-            liked = rated[rating]
-            for entry in range(weights.shape[1] if values[rating] != 0 and liked < len(weights) else 0):
-                found = places[columns[liked, entry]]
-                if found >= 0:
-                    credit[rating, found] += values[rating] * weights[liked, entry]
-        for item in listed[user]:
-            if 0 <= item < len(weights):
-                places[item] = -1
-    return credit
+    if len(values) <= count:
+        return np.arange(len(values))
+    keys = values.view(np.int32) >> 16
+    depths, histogram = np.minimum(keys.max() - keys, 2047), np.zeros(2048, np.int32)
+    for depth in depths:
+        histogram[np.uint32(depth)] += 1
+    cut, room = 0, count
+    while histogram[cut] < room:
+        room -= histogram[cut]
+        cut += 1
+    places, taken = np.empty(count + 1, np.int64), 0
+    for place, depth in enumerate(depths):
+        places[np.uint64(taken)] = place
+        taken += (depth < cut) | ((depth == cut) & (room > 0))
+        room -= depth == cut
+    return places[:count]

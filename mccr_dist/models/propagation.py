@@ -7,6 +7,7 @@ vectors pass between shards, and each shard works out its own users from them.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ def device_of(encoder: Encoder) -> torch.device:
 @torch.no_grad()
 def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
     """`total(sent)` must return `item_sums` over all the shards."""
-    nodes = torch.arange(encoder.sizes.items, device=device_of(encoder))
+    nodes = encoder.nodes(encoder.sizes.items)
     history = [encoder.start("item", nodes)]
     sent: Sent = []
     for layer, sides in enumerate(encoder.wiring.layers):
@@ -46,11 +47,14 @@ def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
 def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent) -> Tensor:
     """[views, items, d]: what these shards' users send the items at the layer after `sent`."""
     device = device_of(encoder)
-    width = encoder.messages(encoder.start("item", torch.arange(0, device=device)))[0].shape[1]
-    total = torch.zeros(encoder.wiring.routes["item"].views, encoder.sizes.items, width, device=device)
+    size = encoder.sizes.items
+    total = torch.zeros(encoder.wiring.routes["item"].views, size, encoder.message_width(), device=device)
     for edges in shards:
         messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
-        total += to_device(edges.whole_hop("item"), device)(messages)
+        rated = np.flatnonzero(np.bincount(edges.ends["item"])[:size])
+        sums = to_device(edges.whole_hop("item", rated), device)(messages)
+        for view, part in zip(total, sums, strict=True):
+            view.index_add_(0, torch.from_numpy(rated).to(device), part)
     return total
 
 
@@ -64,7 +68,8 @@ def _user_history(encoder: Encoder, edges: ShardEdges, sent: Sent) -> tuple[Tens
     nodes = torch.arange(edges.counts["user"], device=device) + edges.first_user
     history = [encoder.start("user", nodes)]
     if any(sent):
-        hop = to_device(edges.whole_hop("user"), device)
+        items = None if encoder.sizes.items == edges.counts["item"] else np.arange(encoder.sizes.items)
+        hop = to_device(edges.whole_hop("user", items), device)
         for layer, messages in enumerate(sent):
             if messages:
                 history.append(encoder.update(layer, "user", history[-1], hop(messages)))

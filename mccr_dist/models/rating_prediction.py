@@ -11,7 +11,6 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -26,7 +25,6 @@ HALF_LIFE = 6
 """The windows over which a rating's weight in an effect halves, since users' standards and items both drift."""
 # The baseline shrinks each effect by itself, as if it had this many more ratings at the mean.
 BASELINE_RIDGE = 5.0
-_SOLVED_CELLS = 1 << 22
 
 
 @dataclass(eq=False)
@@ -77,9 +75,9 @@ class RatingModel(Scorer):
 
     def fit_users(self, ratings: "_Ratings") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A shard's users' effects and factors, and the sum of the effects' second moments."""
-        residual = ratings.values - self.effects[ratings.item]
+        residual = ratings.less(ratings.values, ratings.item, self.effects)
         effects, moments = _shrink(*ratings.totals(ratings.user, ratings.users, residual), self.user_prior, self.noise)
-        target = ratings.shared(residual - effects[ratings.user], self.loadings)
+        target = ratings.shared(ratings.less(residual, ratings.user, effects), self.loadings)
         equations = _normal_equations(ratings.user, ratings.item, self.factors, target, len(effects))
         return effects, _solve(equations), moments
 
@@ -100,25 +98,30 @@ class _Ratings:
         assert shard.values is not None
         visible = shard.visible(with_validation)
         mean, deviation = scale[:2].astype(np.float32)
-        values, user = (shard.values[visible] - mean) / np.where(deviation > 0, deviation, 1), shard.user[visible]
+        values, user = (
+            (shard.values.compress(visible, axis=0) - mean) / np.where(deviation > 0, deviation, 1),
+            shard.user[visible],
+        )
         known = (~np.isnan(values)).astype(np.float32)
         recency = np.ones(len(user), np.float32)
         if graph.info.timed and shard.time is not None:
             ages = graph.timeline.ages(graph.timeline.now(with_validation))
             recency = np.exp2(-ages / HALF_LIFE).astype(np.float32)[graph.timeline.period_of(shard.time[visible])]
-        return cls(user, shard.item[visible], np.nan_to_num(values), known, recency, shard.users)
+        return cls(user, shard.item[visible], np.where(known, values, 0), known, recency, shard.users)
 
     def totals(self, nodes: np.ndarray, count: int, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each node and column: the weighted sum of the residuals, the sum of the weights, and the count."""
-        members = scipy.sparse.csc_matrix(
-            (np.ones(len(nodes), "f4"), nodes, np.arange(len(nodes) + 1)), (count, len(nodes))
-        )
-        weights = self.known * self.recency[:, None]
-        return members @ (residual * weights), members @ weights, members @ self.known
+        sums, weights, counts = _totals(nodes, count, residual, self.known, self.recency)
+        return sums, weights, counts
+
+    def less(self, residual: np.ndarray, nodes: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """`residual` less the effects of each rating's node, and 0 where the rating is not known."""
+        return (residual - effects.take(nodes, axis=0)) * self.known
 
     def shared(self, residual: np.ndarray, loadings: np.ndarray) -> np.ndarray:
         """The match that best explains each rating's residuals."""
-        return (residual * self.known) @ loadings / np.maximum(self.known @ loadings**2, 0.25)
+        loadings = loadings.astype(np.float32)
+        return residual @ loadings / np.maximum(self.known @ loadings**2, 0.25)
 
 
 def fit_ratings(
@@ -167,26 +170,49 @@ def _sweep(index: int, graph: GraphStore, with_validation: bool, model: RatingMo
         model.loadings.astype("f4"),
     )
     effects, factors, moments = model.fit_users(ratings)
-    match = np.einsum("ij,ij->i", factors[ratings.user], model.factors[ratings.item])[:, None] * loadings
-    unexplained, items = ratings.values - effects[ratings.user], graph.info.items
-    residual = (unexplained - model.effects[ratings.item]) * ratings.known
+    match = np.einsum("ij,ij->i", factors.take(ratings.user, axis=0), model.factors.take(ratings.item, axis=0))
+    unexplained, items = ratings.less(ratings.values, ratings.user, effects), graph.info.items
+    residual = ratings.less(unexplained, ratings.item, model.effects)
     equations = _normal_equations(ratings.item, ratings.user, factors, ratings.shared(residual, loadings), items)
-    totals = ratings.totals(ratings.item, items, unexplained - match)
+    totals = ratings.totals(ratings.item, items, unexplained - match[:, None] @ loadings[None])
     return *totals, equations, moments, (residual.T @ residual).astype(float), ratings.known.T @ ratings.known
 
 
+@cached_fast_jit
+def _totals(nodes: np.ndarray, count: int, residual: np.ndarray, known: np.ndarray, recency: np.ndarray) -> np.ndarray:
+    totals = np.zeros((3, count, known.shape[1]), np.float32)
+    for rating, node in enumerate(nodes):
+        for view in range(known.shape[1]):
+            weight = known[rating, view] * recency[rating]
+            totals[0, node, view] += weight * residual[rating, view]
+            totals[1, node, view] += weight
+            totals[2, node, view] += known[rating, view]
+    return totals
+
+
+@cached_fast_jit
 def _shrink(
     sums: np.ndarray, weights: np.ndarray, counts: np.ndarray, prior: np.ndarray, noise: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The nodes' posterior means under a normal prior, and the sum of their posterior second moments."""
-    effects, moments = np.zeros(sums.shape, np.float32), np.zeros_like(prior)
-    size, counts = max(_SOLVED_CELLS // prior.size, 1), np.maximum(counts, 1e-6)
-    for block in (slice(start, start + size) for start in range(0, len(sums), size)):
-        errors = noise / np.maximum(counts[block, :, None], counts[block, None, :])
-        errors[:, *np.diag_indices(len(prior))] += 1e6 * (counts[block] < 1)  # an unrated column says nothing
-        gains = prior @ np.linalg.inv(prior + errors)
-        effects[block] = np.einsum("nij,nj->ni", gains, sums[block] / np.maximum(weights[block], 1e-9))
-        moments += effects[block].T @ effects[block] + len(gains) * prior - gains.sum(0) @ prior
+    views = len(prior)
+    effects, moments, system = np.zeros(sums.shape, np.float32), len(sums) * prior, np.empty((views, 2 * views))
+    for node in range(len(sums)):
+        for i in range(views):
+            for j in range(views):
+                system[i, j] = prior[i, j] + noise[i, j] / max(counts[node, i], counts[node, j], 1e-6)
+                system[i, views + j] = prior[i, j]
+            system[i, i] += 1e6 * (counts[node, i] < 1)  # an unrated column says nothing
+        _eliminate(system)  # which leaves the transposed gains on the right
+        for j in range(views):
+            observed = sums[node, j] / max(weights[node, j], 1e-9)
+            for i in range(views):
+                effects[node, i] += system[j, views + i] * observed
+        for i in range(views):
+            for j in range(views):
+                moments[i, j] += effects[node, i] * effects[node, j]
+                for k in range(views):
+                    moments[i, j] -= system[k, views + i] * prior[k, j]
     return effects, moments
 
 
@@ -196,9 +222,33 @@ def _covariance(estimate: np.ndarray) -> np.ndarray:
     return (vectors * np.maximum(values, 1e-4)) @ vectors.T
 
 
+@cached_fast_jit
 def _solve(equations: np.ndarray) -> np.ndarray:
-    ridge = FACTOR_RIDGE * np.eye(equations.shape[1], dtype=np.float32)
-    return np.linalg.solve(equations[:, :, :-1] + ridge, equations[:, :, -1:])[:, :, 0]
+    count, width, _ = equations.shape
+    factors, system = np.empty((count, width), np.float32), np.empty((width, width + 1))
+    for node in range(count):
+        for i in range(width):
+            for j in range(width + 1):
+                system[i, j] = equations[node, i, j] + FACTOR_RIDGE * (i == j)
+        _eliminate(system)
+        for i in range(width):
+            factors[node, i] = system[i, width]
+    return factors
+
+
+@cached_fast_jit
+def _eliminate(system: np.ndarray) -> None:
+    """Solve [A | B] in place of B, for a positive definite A. On so few rows, a call to LAPACK is far slower."""
+    rows, columns = system.shape
+    for pivot in range(rows):
+        scale = 1 / system[pivot, pivot]
+        for j in range(pivot + 1, columns):
+            system[pivot, np.uint64(j)] *= scale
+        for i in range(rows):
+            if i != pivot:
+                factor = system[i, pivot]
+                for j in range(pivot + 1, columns):
+                    system[i, np.uint64(j)] -= factor * system[pivot, np.uint64(j)]
 
 
 @cached_fast_jit

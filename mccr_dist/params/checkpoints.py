@@ -1,5 +1,6 @@
 """Checkpoints on storage: a folder per version, with a safetensors file per part and the manifest last."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,18 +14,22 @@ from mccr_dist.store import Location
 from mccr_dist.store.formats import Arrays, read_arrays, read_manifest, write_arrays, write_manifest
 
 _PART_FILES = re.compile(r"part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors)|\..*\.partial")
+Prefix = str | tuple[str, ...]
+"""Chooses arrays by how their names start. A single prefix is also taken off the names."""
 
 
 @dataclass(frozen=True)
 class Part:
     """Slice `index` of `count` of every array's rows. `notes` is the same JSON in every part of a version, and its
-    `checksum` tells the parts of one attempt from another's."""
+    `checksum` tells the parts of one attempt from another's. A block of a sharded table is not `held`: it is stored,
+    and served from storage."""
 
     version: int
     index: int
     count: int
     arrays: Arrays
     notes: dict[str, Any]
+    held: bool = True
 
     @classmethod
     def cut(cls, version: int, index: int, count: int, arrays: Arrays, notes: dict[str, Any]) -> "Part":
@@ -45,7 +50,8 @@ class Version:
 
 
 def join(slices: Sequence[Arrays]) -> Arrays:
-    return {name: np.concatenate([arrays[name] for arrays in slices]) for name in slices[0]}
+    """It empties the slices as it goes, so that only one array is held twice."""
+    return {name: np.concatenate([arrays.pop(name) for arrays in slices]) for name in list(slices[0])}
 
 
 @dataclass(frozen=True)
@@ -57,8 +63,8 @@ class Checkpoints:
         folder, stem = self._folder(part.version), part.file_stem(part.index)
         name = f"{stem}.safetensors"
         write_manifest(folder / f"{stem}.json", {"file": name, "sha256": write_arrays(folder / name, part.arrays)})
-        receipts = [read_manifest(folder / f"{part.file_stem(index)}.json") for index in range(part.count)]
-        if not all(receipts):
+        last_first = (read_manifest(folder / f"{part.file_stem(index)}.json") for index in reversed(range(part.count)))
+        if len(receipts := [*itertools.takewhile(bool, last_first)][::-1]) < part.count:
             return False
         write_manifest(folder / "manifest.json", {"version": part.version, "parts": receipts, "notes": part.notes})
         return True
@@ -67,12 +73,14 @@ class Checkpoints:
         """The versions that have a manifest, oldest first."""
         return [number for number in self._begun() if (self._folder(number) / "manifest.json").exists()]
 
-    def read(self, number: int, prefix: str = "") -> Version:
+    def read(self, number: int, prefix: Prefix = "", part: int | None = None) -> Version:
+        """A whole version, or one of its parts."""
         folder = self._folder(number)
         manifest = read_manifest(folder / "manifest.json")
         if manifest is None:
             raise DamagedFile(f"{folder} has no manifest.")
-        parts = (read_arrays(folder / part["file"], part["sha256"]) for part in manifest["parts"])
+        receipts = manifest["parts"] if part is None else [manifest["parts"][part]]
+        parts = (read_arrays(folder / receipt["file"], receipt["sha256"]) for receipt in receipts)
         return Version(number, join([select(arrays, prefix) for arrays in parts]), manifest["notes"], "storage")
 
     def newest_notes(self) -> dict[str, Any] | None:
@@ -99,6 +107,7 @@ class Checkpoints:
         return self.folder / f"v{number:08}"
 
 
-def select(arrays: Arrays, prefix: str) -> Arrays:
-    """The arrays whose names start with `prefix`, without it."""
-    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+def select(arrays: Arrays, prefix: Prefix) -> Arrays:
+    """The arrays that `prefix` chooses."""
+    start = len(prefix) if isinstance(prefix, str) else 0
+    return {name[start:]: array for name, array in arrays.items() if name.startswith(prefix)}

@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from typing import NamedTuple
 
-from mccr_dist.params.checkpoints import Checkpoints, Part, select
+from mccr_dist.params.checkpoints import Checkpoints, Part, Prefix, select
 
 
 class Held(NamedTuple):
@@ -23,9 +23,10 @@ class Holder:
         self._lock = threading.Lock()
 
     def put(self, part: Part, best: int) -> bool:
-        """Hold and store a part. True where it was the last one that storage lacked."""
+        """Store a part, and hold it unless it says not to. True where it was the last one that storage lacked."""
         with self._lock:
-            self._parts[Held(part.version, part.count, part.notes["checksum"], part.index)] = part
+            if part.held:
+                self._parts[Held(part.version, part.count, part.notes["checksum"], part.index)] = part
             kept = {*sorted({held.version for held in self._parts})[-self._last :], best}
             self._parts = {held: kept_part for held, kept_part in self._parts.items() if held.version in kept}
         if committed := self._checkpoints.write(part):
@@ -36,6 +37,6 @@ class Holder:
         with self._lock:
             return list(self._parts)
 
-    def get(self, held: Held, prefix: str) -> Part | None:
+    def get(self, held: Held, prefix: Prefix) -> Part | None:
         part = self._parts.get(held)
         return part and replace(part, arrays=select(part.arrays, prefix))

@@ -1,14 +1,15 @@
-"""The client of the parameter service: ranks push their slices, and anyone pulls whole versions."""
+"""The client of the parameter service: ranks push their parts, and anyone pulls versions."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from mccr_dist.errors import DamagedFile
 from mccr_dist.monitoring.events import CheckpointWritten, Emit, Notice
-from mccr_dist.params.checkpoints import Checkpoints, Part, Version, join
+from mccr_dist.params.checkpoints import Checkpoints, Part, Prefix, Version, join
 from mccr_dist.params.holder import Held
 from mccr_dist.store.formats import Arrays
 
@@ -18,7 +19,7 @@ class Holding(Protocol):
 
     def put(self, part: Part, best: int) -> bool: ...
     def held(self) -> list[Held]: ...
-    def get(self, held: Held, prefix: str) -> Part | None: ...
+    def get(self, held: Held, prefix: Prefix) -> Part | None: ...
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,25 @@ class ParameterService:
     def pusher(self, rank: int, ranks: int, emit: Emit) -> "Pusher":
         return Pusher(self.holders[rank % len(self.holders)], rank, ranks, emit)
 
-    def pull(self, version: int, prefix: str = "") -> Version:
+    def pull(self, version: int, prefix: Prefix = "") -> Version:
         """The arrays whose names start with `prefix`, from the holders, or from storage where they lack any."""
         return self.pull_held(version, prefix) or self.checkpoints.read(version, prefix)
 
-    def pull_held(self, version: int, prefix: str = "") -> Version | None:
+    def pull_held(self, version: int, prefix: Prefix = "") -> Version | None:
         places = self._whole().get(version, [])
         parts = [part for holder, held in places if (part := holder.get(held, prefix))]
         if not places or len(parts) < len(places):
             return None
         return Version(version, join([part.arrays for part in parts]), parts[0].notes, "the parameter service")
 
-    def newest(self, emit: Emit) -> Version | None:
+    def versions(self) -> list[int]:
+        """Those that are whole, oldest first."""
+        return sorted({*self._whole(), *self.checkpoints.versions()})
+
+    def newest(self, emit: Emit, prefix: Prefix = "") -> Version | None:
         """The newest version that is whole and undamaged."""
-        for version in sorted({*self._whole(), *self.checkpoints.versions()}, reverse=True):
-            try:
-                return self.pull(version)
-            except DamagedFile as error:
-                cause = str(error).partition(" Restore")[0]
-                emit(Notice(f"checkpoint {version} is damaged, so an earlier one is used: {cause}", warning=True))
-        return None
+        found = (unless_damaged(partial(self.pull, prefix=prefix), one, emit) for one in reversed(self.versions()))
+        return next(filter(None, found), None)
 
     def _whole(self) -> dict[int, list[tuple[Holding, Held]]]:
         attempts: dict[tuple[int, int, int], list[tuple[Holding, Held]]] = defaultdict(list)
@@ -64,6 +64,16 @@ class ParameterService:
         }
 
 
+def unless_damaged(read: Callable[[int], Version], version: int, emit: Emit) -> Version | None:
+    """`read(version)`, or None and a warning."""
+    try:
+        return read(version)
+    except DamagedFile as error:
+        cause = str(error).partition(" Restore")[0]
+        emit(Notice(f"checkpoint {version} is damaged, so an earlier one is used: {cause}", warning=True))
+        return None
+
+
 class Pusher:
     """Sends one rank's slices in the background. A push waits only for the one before it, and raises its error."""
 
@@ -74,12 +84,13 @@ class Pusher:
 
     def push(self, version: int, arrays: Arrays, notes: dict[str, Any], keep: int) -> None:
         self.wait()
-        self._pending = self._pool.submit(self._send, Part.cut(version, self._rank, self._ranks, arrays, notes), keep)
+        self._pending = self._pool.submit(self.send, Part.cut(version, self._rank, self._ranks, arrays, notes), keep)
 
     def wait(self) -> None:
         if self._pending is not None:
             self._pending.result()
 
-    def _send(self, part: Part, keep: int) -> None:
+    def send(self, part: Part, keep: int) -> None:
+        """Send a part, and wait until it is stored."""
         if self._holder.put(part, keep):
             self._emit(CheckpointWritten(part.version))

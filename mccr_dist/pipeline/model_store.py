@@ -8,10 +8,10 @@ from mccr_dist.config.stored import upgraded
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Model, Which
-from mccr_dist.models.item_item import ItemItem
 from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.models.registry import model_of, model_settings
 from mccr_dist.params.service import ParameterService
+from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.store.formats import Arrays, from_stored, read_arrays, read_manifest, write_arrays, write_manifest
 from mccr_dist.store.runs import RunFolder
 
@@ -72,4 +72,4 @@ class ModelStore:
 
     def item_item(self, which: Which, info: ModelInfo) -> ItemItem | None:
         name = f"item-item-{which}"
-        return from_stored(ItemItem, self.read(name, info)) if name in info.files else None
+        return ItemItem.of(self.read(name, info)) if name in info.files else None

@@ -1,17 +1,23 @@
 """From scorers to lists. This is the one place where the parts of the final score are put together."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from mccr_dist.jit import cached_fast_jit
+from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.ranking.rules import Caps, NewItems, top_within
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, combine
 
 BLOCK_USERS = 2048
 BLOCK_CELLS = 1 << 25
+STANDARD_ITEMS = 12_000
+"""The two models' scores are brought to one scale as if there were at most this many items."""
 # Without times, exposure is this slope times the log of an item's count plus a floor, below which counts are mostly
 # chance. A trained model's scores rise about twice as fast as that log.
 COUNT_SLOPE = 2
@@ -54,7 +60,7 @@ class Ranker:
     candidates: np.ndarray
     view: int = 0
     fuse_weight: float = 0
-    item_item: Scorer | None = None
+    item_item: ItemItem | None = None
     item_item_weight: float = 0
     model_weight: float = 1
     popularity: float = 1
@@ -88,9 +94,11 @@ class Ranker:
 
     def blocks(self, rows: np.ndarray, users: UserBatch) -> Iterator[np.ndarray]:
         """Some rows of a batch, few enough at a time that users x items is never held."""
-        head = max(self.model.head_size, self.item_item.head_size if self.item_item else 1)
-        size = max(min(BLOCK_USERS, BLOCK_CELLS // (users.rated.shape[1] if self.fuse_weight else head)), 1)
-        return (rows[start : start + size] for start in range(0, len(rows), size))
+        chosen = users[rows]
+        cells = self.model.cells(chosen) + (self.item_item.cells(chosen) if self.item_item else 0)
+        cells = np.maximum(cells, users.rated.shape[1] if self.fuse_weight else BLOCK_CELLS // BLOCK_USERS)
+        starts = np.flatnonzero(np.diff((np.cumsum(cells) - cells) // BLOCK_CELLS, prepend=-1))
+        return iter(np.split(rows, starts)[1:])
 
     def parts(self, users: UserBatch) -> dict[str, Scores]:
         """The weighted parts of the raw score, by name: `model`, `item_item`, `exposure` and `satisfaction`."""
@@ -123,21 +131,24 @@ class Ranker:
             self.ratings or self.model, range(len(users.graph.info.views) * bool(self.ratings)), users, items
         )
 
-    def _blended(self, item_item: Scorer, users: UserBatch, own: Scores, counts: Tensor | None) -> Scores:
+    def _blended(self, item_item: ItemItem, users: UserBatch, own: Scores, counts: Tensor | None) -> Scores:
         """Each user's item-item scores are standardised, and then either brought to the spread of the model's or,
         beside exposure, taken as evidence that multiplies an item's odds."""
-        found = item_item.score(users.by_recency() if self.model.timed else users)
-        head = found.head
-        assert head is not None
+        found = item_item.score(users.by_recency() if self.model.timed else users).sparse
+        assert found is not None
+        values, sizes, covered = found.data, np.diff(found.indptr), min(item_item.covered, STANDARD_ITEMS)
         if counts is not None:
-            head.mul_(counts[: head.shape[1]] ** (self.popularity - 1))
-        rms = (torch.einsum("ij,ij->i", head, head) / head.shape[1]).sqrt()
-        standard = torch.where(rms > 1e-12, 1 / rms, 0)
+            values = values * (counts ** (self.popularity - 1)).numpy().take(found.indices)
+        rms = np.sqrt(_sums_of_squares(found.indptr, values) / covered)
+        standard = np.divide(1, rms, out=np.zeros_like(rms), where=rms > 1e-12)
         if self.model.timed:
-            head.mul_(standard[:, None] / 2).clamp_(min=0).log1p_().mul_(self.item_item_weight)
+            values = np.log1p((values * np.repeat(standard / 2, sizes)).clip(0)) * np.float32(self.item_item_weight)
         else:
-            head.mul_((standard * self._spread(own, users, head.shape[1]).cpu() * self.item_item_weight)[:, None])
-        return found
+            spread = self._spread(own, users, covered).cpu().numpy()
+            values = values * np.repeat(standard * spread * np.float32(self.item_item_weight), sizes)
+        blended = copy.copy(found)
+        blended.data = values
+        return Scores.plain(users, sparse=blended)
 
     def _personal(self, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
         if not self.fuse_weight:
@@ -154,9 +165,11 @@ class Ranker:
 
     def _spread(self, scores: Scores, users: UserBatch, head: int) -> Tensor:
         """Each user's standard deviation over the first items, filtered or not, so that a filter reorders nothing."""
-        vectors, items = scores.factors()
+        vectors, items = scores.users, scores.items[:head]
+        if scores.offset is not None:
+            vectors, items = functional.pad(vectors, (0, 1), value=1), torch.cat([items, scores.offset[:head, None]], 1)
         if (key := (self.model, "covariance")) not in users.memo:
-            centred = items[:head] - items[:head].mean(0)
+            centred = items - items.mean(0)
             users.memo[key] = centred.T @ centred / head
         return ((vectors @ users.memo[key]) * vectors).sum(1).clamp(min=1e-12).sqrt()
 
@@ -164,3 +177,14 @@ class Ranker:
 def _listed(scorer: Scorer, views: range, users: UserBatch, items: np.ndarray) -> np.ndarray:
     found = [scorer.link(scorer.score(users, view).at(items), view).cpu().numpy() for view in views if len(users)]
     return np.array(found, np.float32).reshape(len(views), *items.shape)
+
+
+@cached_fast_jit
+def _sums_of_squares(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    sums = np.zeros(len(offsets) - 1, np.float32)
+    for row in range(len(sums)):
+        total = np.float32(0)
+        for entry in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
+            total += values[entry] * values[entry]
+        sums[row] = total
+    return sums

@@ -95,9 +95,8 @@ def top_within(
         waiting = take(waiting, scores[waiting].top(depth, users.rated[waiting], candidates))
     if len(waiting := np.append(short, waiting)) and depth < len(candidates):
         classes, offsets = caps.classes(candidates, n)
-        whole = Scores(*scores.factors(), head=scores.head)
-        for rows in np.array_split(waiting, len(waiting) * len(whole.items) // _DENSE_CELLS + 1):
-            dense = whole[rows].dense().cpu().numpy()
+        for rows in np.array_split(waiting, len(waiting) * len(scores.items) // _DENSE_CELLS + 1):
+            dense = scores[rows].dense().cpu().numpy()
             dense[users.rated[rows].nonzero()] = -np.inf
             owners, places = np.nonzero(reserved[rows] >= 0)
             dense[owners, reserved[rows][owners, places]] = -np.inf

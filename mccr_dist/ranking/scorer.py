@@ -13,6 +13,7 @@ from torch.nn import functional
 from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.views import in_view
+from mccr_dist.jit import cached_jit
 from mccr_dist.ranking.topn import top_n
 
 
@@ -83,34 +84,50 @@ class UserBatch:
 
 @dataclass(frozen=True)
 class Scores:
-    """`users @ items.T + offset`, with `head` added to the first items. All are float32 and on one device.
+    """`users @ items.T + offset`, plus `head` and `sparse`. All are float32, and the tensors on one device.
 
     Attributes:
         users: [U, d]; d may be 0.
         items: [I, d].
         offset: [I], the same for every user.
         head: [U, H] with H <= I. At H = I this is a dense block, the slow way out for a model with no factors.
+        sparse: [U, I], with sorted indices.
     """
 
     users: Tensor
     items: Tensor
     offset: Tensor | None = None
     head: Tensor | None = None
+    sparse: scipy.sparse.csr_matrix | None = None
 
     @classmethod
-    def plain(cls, users: UserBatch, offset: Tensor | None = None, head: Tensor | None = None) -> "Scores":
+    def plain(
+        cls,
+        users: UserBatch,
+        offset: Tensor | None = None,
+        head: Tensor | None = None,
+        sparse: scipy.sparse.csr_matrix | None = None,
+    ) -> "Scores":
         """Scores with no factors."""
-        return cls(torch.zeros(len(users), 0), torch.zeros(users.rated.shape[1], 0), offset, head)
+        return cls(torch.zeros(len(users), 0), torch.zeros(users.rated.shape[1], 0), offset, head, sparse)
 
     def __getitem__(self, users: np.ndarray) -> "Scores":
         rows = torch.from_numpy(users)
-        return Scores(self.users[rows], self.items, self.offset, None if self.head is None else self.head[rows])
+        head, sparse = (
+            None if self.head is None else self.head[rows],
+            None if self.sparse is None else self.sparse[users],
+        )
+        return Scores(self.users[rows], self.items, self.offset, head, sparse)
+
+    def first(self, count: int) -> "Scores":
+        """Those of the first items, where there are only factors and an offset."""
+        return Scores(self.users, self.items[:count], None if self.offset is None else self.offset[:count])
 
     def times(self, weight: float) -> "Scores":
         if weight == 1:
             return self
-        offset, head = (None if part is None else part * weight for part in (self.offset, self.head))
-        return Scores(self.users * weight, self.items, offset, head)
+        added: list[Any] = [None if part is None else part * weight for part in (self.offset, self.head, self.sparse)]
+        return Scores(self.users * weight, self.items, *added)
 
     def at(self, listed: np.ndarray) -> Tensor:
         """[U, n]: each user's scores of their own items [U, n]."""
@@ -122,37 +139,50 @@ class Scores:
             scores += self.offset[items]
         if self.head is not None:
             scores += self.head.gather(1, items.clamp(max=self.head.shape[1] - 1)) * (items < self.head.shape[1])
+        if self.sparse is not None:
+            found = _entries(self.sparse.indptr, self.sparse.indices, self.sparse.data, np.maximum(listed, 0))
+            scores += torch.from_numpy(found).to(scores.device)
         return scores
-
-    def factors(self) -> tuple[Tensor, Tensor]:
-        """The users' and the items' vectors, with the offset as one more dimension."""
-        if self.offset is None:
-            return self.users, self.items
-        ones = self.users.new_ones(len(self.users), 1)
-        return torch.cat([self.users, ones], dim=1), torch.cat([self.items, self.offset[:, None]], dim=1)
 
     def dense(self) -> Tensor:
         """[U, I]."""
-        users, items = self.factors()
-        scores = users @ items.T
+        scores = self.users @ self.items.T
+        if self.offset is not None:
+            scores += self.offset
         if self.head is not None:
             scores[:, : self.head.shape[1]] += self.head
+        if self.sparse is not None:
+            scores += torch.from_numpy(self.sparse.toarray()).to(scores.device)
         return scores
 
     def top(
         self, n: int, rated: scipy.sparse.csr_matrix, candidates: np.ndarray | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
-        (users, items), head = self.factors(), self.head
-        if candidates is None or (len(candidates) and candidates[-1] == len(candidates) - 1):  # the first items
-            count = len(items) if candidates is None else len(candidates)
-            rated = rated if count == len(items) else rated[:, :count]
-            scores, places = top_n(users, items[:count], n, rated, boost=None if head is None else head[:, :count])
-            return scores.cpu().numpy(), places.cpu().numpy()
-        chosen = torch.from_numpy(candidates).to(items.device)
-        head = None if head is None else head[:, chosen[chosen < head.shape[1]]]
-        scores, places = top_n(users, items[chosen], n, rated[:, candidates], boost=head)
-        return scores.cpu().numpy(), np.append(candidates, -1)[places.cpu().numpy()]
+        items, offset, head, sparse = self.items, self.offset, self.head, self.sparse
+        count = len(items) if candidates is None else len(candidates)
+        if candidates is not None and count < len(items):
+            first = not count or candidates[-1] == count - 1  # a slice copies no vectors
+            rows = slice(count) if first else torch.from_numpy(candidates).to(items.device)
+            items, offset, rated = items[rows], None if offset is None else offset[rows], rated[:, candidates]
+            sparse = None if sparse is None else sparse[:, candidates]
+            if head is not None:
+                head = head[:, torch.from_numpy(candidates[candidates < head.shape[1]]).to(head.device)]
+        found = top_n(self.users, items, n, rated, boost=head, offset=offset, additions=sparse)
+        scores, places = (part.cpu().numpy() for part in found)
+        return scores, np.append(candidates, -1)[places] if candidates is not None else places
+
+
+@cached_jit
+def _entries(offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Each row's `wanted` entries [rows, n] of a CSR matrix."""
+    found = np.zeros(wanted.shape, np.float32)
+    for row in range(len(wanted)):
+        first, last = offsets[row], offsets[row + 1]
+        for place, entry in enumerate(first + np.searchsorted(columns[first:last], wanted[row])):
+            if entry < last and columns[entry] == wanted[row, place]:
+                found[row, place] = values[entry]
+    return found
 
 
 def combine(*parts: Scores) -> Scores:
@@ -167,15 +197,22 @@ def combine(*parts: Scores) -> Scores:
     offsets, heads = present("offset"), sorted(present("head"), key=lambda head: -head.shape[1])
     for narrower in heads[1:]:
         heads[0] = heads[0] + functional.pad(narrower, (0, heads[0].shape[1] - narrower.shape[1]))
-    users, items = (torch.cat(present(name), dim=1) for name in ("users", "items"))
-    return Scores(users, items, torch.stack(offsets).sum(0) if offsets else None, heads[0] if heads else None)
+    factored = [part for part in parts if part.users.shape[1]] or parts[:1]
+    users, items = (_side_by_side([getattr(part, name).to(device) for part in factored]) for name in ("users", "items"))
+    offset, head = torch.stack(offsets).sum(0) if offsets else None, heads[0] if heads else None
+    sparse = [part.sparse for part in parts if part.sparse is not None]
+    return Scores(users, items, offset, head, sum(sparse[1:], sparse[0]) if sparse else None)
+
+
+def _side_by_side(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=1)
 
 
 class Scorer(ABC):
     """Scores every item for any users of one graph. It travels to the engine's tasks, so it must pickle."""
 
     head_size = 0
-    """The width of `Scores.head`, by which blocks of users are sized."""
+    """The width of `Scores.head`."""
     timed = False
     """Whether it predicts the next likes from the order of all of a user's ratings, liked or not."""
     knows_new_users = True
@@ -184,6 +221,10 @@ class Scorer(ABC):
     @abstractmethod
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         """The raw scores of a block of users, overall (view 0) or on a criterion."""
+
+    def cells(self, users: UserBatch) -> np.ndarray:
+        """For each user, the most numbers that their scores hold beside the factors."""
+        return np.full(len(users), self.head_size)
 
     @property
     def criterion_factors(self) -> np.ndarray:

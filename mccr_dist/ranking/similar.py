@@ -30,13 +30,15 @@ def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) 
         itself = scipy.sparse.csr_matrix(
             (np.ones(len(block), "f4"), block, np.arange(len(block) + 1)), (len(block), len(ids))
         )
-        head = None
+        weights = None
         if ranker.item_item is not None:
-            fans = UserBatch(graph, 0, Shard.unrated(0, 0), True, block, itself, itself)
-            head = ranker.item_item.score(fans).head
-            assert head is not None
-            head = head.clamp_(min=0).mul_(ITEM_ITEM_WEIGHT / head.amax(1, keepdim=True).clamp(min=1e-12))
-        scores, found = Scores(vectors[torch.tensor(block)], vectors, head=head).top(n, itself, ranker.candidates)
+            weights = ranker.item_item.score(
+                UserBatch(graph, 0, Shard.unrated(0, 0), True, block, itself, itself)
+            ).sparse
+            assert weights is not None
+            largest = np.maximum(weights.max(axis=1).toarray()[:, 0], 1e-12)
+            weights.data = weights.data.clip(0) * np.repeat(ITEM_ITEM_WEIGHT / largest, np.diff(weights.indptr))
+        scores, found = Scores(vectors[torch.tensor(block)], vectors, sparse=weights).top(n, itself, ranker.candidates)
         rows, places = np.nonzero(found >= 0)
         table = {columns.ITEM: ids.take(block[rows]), SIMILAR_ITEM: ids.take(found[rows, places])}
         tables.append(

@@ -19,6 +19,8 @@ def top_n(
     exclude: sparse.csr_array | sparse.csr_matrix | None = None,
     *,
     boost: torch.Tensor | None = None,
+    offset: torch.Tensor | None = None,
+    additions: sparse.csr_array | sparse.csr_matrix | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each user's `n` best items by inner product, exactly, without ever holding users x items.
 
@@ -32,6 +34,8 @@ def top_n(
         exclude: CSR [U, I]. Every stored entry, even a stored zero, keeps that item from that user.
             Its indices may be unsorted or repeated.
         boost: float32 [U, H] with H <= I, added to the scores of the first H items.
+        offset: float32 [I], added to every user's scores.
+        additions: CSR [U, I], added to the scores.
 
     Returns:
         Falling float32 scores and their int64 item indices, both [U, min(n, I)] and on the input's device.
@@ -45,17 +49,21 @@ def top_n(
     users, items = _matrix("users", users), _matrix("items", items)
     boost = users.new_empty((len(users), 0)) if boost is None else _matrix("boost", boost)
     _check_shapes(users, items, boost)
-    _check_values(users, items, boost)
-    offsets, excluded = _exclusions(exclude, len(users), len(items))
+    offset = items.new_zeros(len(items)) if offset is None else _matrix("offset", offset[None])[0]
+    if offset.shape != (len(items),) or offset.device != items.device:
+        raise ValueError(f"offset must have shape [{len(items)}] and be on {items.device}")
+    excluded = _rows("exclude", exclude, len(users), len(items))[:2]
+    added = _rows("additions", additions, len(users), len(items), sort=True)
+    _check_values(users, items, boost=boost, offset=offset, additions=torch.from_numpy(added[2]))
     n = min(int(n), len(items))
     if n == 0 or len(users) == 0:
         return users.new_empty((len(users), n)), users.new_empty((len(users), n), dtype=torch.int64)
     if users.device.type != "cpu":
-        return tiled_top_n(users, items, n, offsets, excluded, boost)
+        return tiled_top_n(users, items, n, excluded, boost, offset, added)
 
     from mccr_dist.ranking.topn_kernel import fused_top_n  # Numba is slow to import
 
-    return fused_top_n(users, items, n, offsets, excluded, boost)
+    return fused_top_n(users, items, n, excluded, boost, offset, added)
 
 
 def _matrix(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -82,8 +90,9 @@ def _check_shapes(users: torch.Tensor, items: torch.Tensor, boost: torch.Tensor)
             raise ValueError(f"users and {name} must be on one device, not {users.device} and {tensor.device}")
 
 
-def _check_values(users: torch.Tensor, items: torch.Tensor, boost: torch.Tensor) -> None:
-    bound = users.shape[1] * _magnitude("users", users) * _magnitude("items", items) + _magnitude("boost", boost)
+def _check_values(users: torch.Tensor, items: torch.Tensor, **added: torch.Tensor) -> None:
+    bound = users.shape[1] * _magnitude("users", users) * _magnitude("items", items)
+    bound += sum(_magnitude(name, tensor) for name, tensor in added.items())
     if bound > LARGEST_SCORE:
         raise ValueError(f"scores could reach {bound:.1e} and overflow float32; scale the input down")
 
@@ -98,20 +107,22 @@ def _magnitude(name: str, tensor: torch.Tensor) -> float:
     return max(-low, high)
 
 
-def _exclusions(
-    exclude: sparse.csr_array | sparse.csr_matrix | None, user_count: int, item_count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Row offsets and item indices as int64. SciPy does not check their range, and the kernel relies on it."""
-    if exclude is None:
-        return np.zeros(user_count + 1, np.int64), np.empty(0, np.int64)
-    if not sparse.issparse(exclude) or exclude.format != "csr":
-        raise ValueError(f"exclude must be a SciPy CSR matrix, not {type(exclude).__name__}")
-    if exclude.shape != (user_count, item_count):
-        raise ValueError(f"exclude must have shape [{user_count}, {item_count}], not {list(exclude.shape)}")
-    offsets = exclude.indptr.astype(np.int64)
-    if len(offsets) != user_count + 1 or (np.diff(offsets, prepend=0, append=len(exclude.indices)) < 0).any():
-        raise ValueError("exclude is not a valid CSR matrix: its indptr does not delimit its indices")
-    excluded = exclude.indices[: offsets[-1]].astype(np.int64)
-    if len(excluded) and not 0 <= excluded.min() <= excluded.max() < item_count:
-        raise ValueError(f"exclude names an item outside 0 to {item_count - 1}")
-    return offsets, excluded
+def _rows(
+    name: str, matrix: sparse.csr_array | sparse.csr_matrix | None, user_count: int, item_count: int, sort: bool = False
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Row offsets, item indices and values. SciPy does not check their range, and the kernel relies on it."""
+    if matrix is None:
+        return np.zeros(user_count + 1, np.int64), np.empty(0, np.uint32), np.empty(0, np.float32)
+    if not sparse.issparse(matrix) or matrix.format != "csr":
+        raise ValueError(f"{name} must be a SciPy CSR matrix, not {type(matrix).__name__}")
+    if matrix.shape != (user_count, item_count):
+        raise ValueError(f"{name} must have shape [{user_count}, {item_count}], not {list(matrix.shape)}")
+    offsets = matrix.indptr.astype(np.int64)
+    if len(offsets) != user_count + 1 or (np.diff(offsets, prepend=0, append=len(matrix.indices)) < 0).any():
+        raise ValueError(f"{name} is not a valid CSR matrix: its indptr does not delimit its indices")
+    indices = matrix.indices[: offsets[-1]]
+    if len(indices) and not 0 <= indices.min() <= indices.max() < item_count:
+        raise ValueError(f"{name} names an item outside 0 to {item_count - 1}")
+    if sort and not matrix.has_sorted_indices:
+        return _rows(name, matrix.sorted_indices(), user_count, item_count)
+    return offsets, indices.astype(np.uint32), np.ascontiguousarray(matrix.data[: offsets[-1]], np.float32)

@@ -42,12 +42,18 @@ _helper = njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 def fused_top_n(
-    users: torch.Tensor, items: torch.Tensor, n: int, offsets: np.ndarray, excluded: np.ndarray, boost: torch.Tensor
+    users: torch.Tensor,
+    items: torch.Tensor,
+    n: int,
+    exclusions: tuple[np.ndarray, np.ndarray],
+    boost: torch.Tensor,
+    offset: torch.Tensor,
+    additions: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`top_n` on checked, contiguous input, with 0 < n <= I. `offsets` and `excluded` are the exclusions as CSR."""
+    """`top_n` on checked, contiguous input, with 0 < n <= I. The sparse matrices come as their CSR arrays."""
     scores = np.empty((len(users), n), np.float32)
     indices = np.empty((len(users), n), np.int64)
-    arrays = users.numpy(), items.numpy(), offsets, excluded, boost.numpy(), scores, indices
+    arrays = users.numpy(), items.numpy(), *exclusions, boost.numpy(), offset.numpy(), additions, scores, indices
     panels = -(-len(users) // LANES)
     threads = min(torch.get_num_threads(), panels)
     if threads == 1:
@@ -69,6 +75,8 @@ def _rank_users(
     offsets: np.ndarray,
     excluded: np.ndarray,
     boost: np.ndarray,
+    offset: np.ndarray,
+    additions: tuple[np.ndarray, np.ndarray, np.ndarray],
     scores: np.ndarray,
     indices: np.ndarray,
 ) -> None:
@@ -79,6 +87,8 @@ def _rank_users(
     tile, thresholds = _lane_rows(ROWS), _lane_rows(1)
     hits = np.empty(ROWS, np.int64)
     barred = np.zeros(item_count, np.int64)  # per item, a bit for each lane that excludes it
+    added_offsets, added_items, added = additions
+    cursors = np.empty(LANES, np.int64)  # each lane's next addition
     heaps = np.empty((LANES, n + 1), np.int64)
 
     for first_user in range(start, stop, LANES):
@@ -87,16 +97,26 @@ def _rank_users(
         for lane in range(LANES):
             thresholds[0, lane] = -np.inf if lane < lanes else np.inf
         for lane in range(lanes):
+            cursors[lane] = added_offsets[first_user + lane]
             for slot in range(n):
                 heaps[lane, slot] = NO_ITEM
             for entry in range(offsets[first_user + lane], offsets[first_user + lane + 1]):
                 barred[excluded[entry]] |= 1 << lane
 
+        used = True  # whether `extra` holds anything but zeros
         for chunk in range(0, item_count, BOOST_ROWS):
-            if chunk < boosted + BOOST_ROWS:  # the first chunk past the boost leaves zeros for all the rest
+            if used:
                 _transpose(boost, first_user, lanes, chunk, extra)
+            used = chunk < boosted
+            for lane in range(lanes):
+                entry, last = np.uint64(cursors[lane]), np.uint64(added_offsets[first_user + lane + 1])
+                while entry < last and added_items[entry] < chunk + BOOST_ROWS:
+                    extra[np.uint64(added_items[entry] - chunk), np.uint64(lane)] += added[entry]
+                    entry += np.uint64(1)
+                    used = True
+                cursors[lane] = entry
             for first in range(chunk, min(chunk + BOOST_ROWS, item_count), ROWS):
-                if not _score_tile(panel, items, first, extra, first - chunk, thresholds, tile, hits):
+                if not _score_tile(panel, items, offset, first, extra, first - chunk, thresholds, tile, hits):
                     continue
                 for row in range(min(ROWS, item_count - first)):
                     candidates = hits[row] & ~barred[first + row]
@@ -176,6 +196,7 @@ def _score_tile(
     typing_context: Any,
     panel: Any,
     items: Any,
+    offset: Any,
     first_item: Any,
     extra: Any,
     first_extra: Any,
@@ -185,17 +206,17 @@ def _score_tile(
 ) -> Any:
     """For each `row` below `ROWS`, with the last item standing in for those past the end:
 
-        tile[row] = items[first_item + row] @ panel + extra[first_extra + row]
+        tile[row] = items[first_item + row] @ panel + offset[first_item + row] + extra[first_extra + row]
         hits[row] = a bit for each lane where tile[row] > thresholds
 
     Returns whether there is any hit. It is written in LLVM's portable vectors, because Numba's own loops would keep
     the sums in memory.
     """
-    return types.boolean(panel, items, first_item, extra, first_extra, thresholds, tile, hits), _emit_score_tile
+    return types.boolean(panel, items, offset, first_item, extra, first_extra, thresholds, tile, hits), _emit_score_tile
 
 
 def _emit_score_tile(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-    panel, items, first_item, extra, first_extra, thresholds, tile, hits = (
+    panel, items, offset, first_item, extra, first_extra, thresholds, tile, hits = (
         context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
         for kind, value in zip(signature.args, values, strict=True)
     )
@@ -215,11 +236,12 @@ def _emit_score_tile(context: Any, builder: ir.IRBuilder, signature: Any, values
         return builder.shuffle_vector(single, single, ir.VectorType(int32, LANES)(None))
 
     item_count, width = cgutils.unpack_tuple(builder, items.shape)
-    item_rows = []
+    item_rows, shifts = [], []
     for row in range(ROWS):
         item = builder.add(first_item, int64(row))
         item = builder.select(builder.icmp_signed("<", item, item_count), item, builder.sub(item_count, int64(1)))
         item_rows.append(builder.gep(items.data, [builder.mul(item, width)]))
+        shifts.append(builder.load(builder.gep(offset.data, [item])))
     ahead = builder.gep(item_rows[-1], [builder.add(width, int64(PREFETCH_BYTES // 4))])
 
     sums = [cgutils.alloca_once_value(builder, vector(None)) for _ in range(ROWS)]
@@ -235,7 +257,7 @@ def _emit_score_tile(context: Any, builder: ir.IRBuilder, signature: Any, values
     any_hit = int64(0)
     for row, total in enumerate(sums):
         boost = builder.load(lane_row(extra, builder.add(first_extra, int64(row))), align=64)
-        scores = builder.fadd(builder.load(total), boost)
+        scores = builder.fadd(builder.fadd(builder.load(total), broadcast(shifts[row])), boost)
         builder.store(scores, lane_row(tile, int64(row)), align=64)
         above = builder.fcmp_ordered(">", scores, builder.load(lane_row(thresholds, int64(0)), align=64))
         bits = builder.zext(builder.bitcast(above, ir.IntType(LANES)), int64)

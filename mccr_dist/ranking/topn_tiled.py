@@ -1,5 +1,7 @@
 """Top-N in plain torch, one tile of scores at a time: the path for accelerators."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -10,41 +12,56 @@ def tiled_top_n(
     users: torch.Tensor,
     items: torch.Tensor,
     n: int,
-    offsets: np.ndarray,
-    excluded: np.ndarray,
+    exclusions: tuple[np.ndarray, np.ndarray],
     boost: torch.Tensor,
+    offset: torch.Tensor,
+    additions: tuple[np.ndarray, np.ndarray, np.ndarray],
     *,
     tile: tuple[int, int] = (1024, 16384),
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`top_n` on checked input, with 0 < n <= I. `offsets` and `excluded` are the CSR arrays of the exclusions."""
+    """`top_n` on checked input, with 0 < n <= I. The sparse matrices come as their CSR arrays."""
     height, width = tile
     lists = []
-    for first in range(0, len(users), height):
-        rows = slice(first, first + height)
-        bounds = offsets[first : first + height + 1]
-        owners = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-        pairs = np.stack([owners, excluded[bounds[0] : bounds[-1]]])
-        lists.append(_best_keys(users[rows], items, n, pairs, boost[rows], width))
+    for top in range(0, len(users), height):
+        rows = slice(top, top + height)
+        barred = _by_tile(*exclusions, None, rows, width, len(items), users.device)
+        added = _by_tile(*additions, rows, width, len(items), users.device)
+        best = users.new_empty((len(users[rows]), 0), dtype=torch.int64)
+        for first, (places, values), (excluded, _) in zip(range(0, len(items), width), added, barred, strict=True):
+            with torch.autocast(users.device.type, enabled=False):
+                scores = users[rows] @ items[first : first + width].T + offset[first : first + width]
+            extra = boost[rows, first : first + width]
+            scores[:, : extra.shape[1]] += extra
+            scores.index_put_(places, values, accumulate=True)
+            scores[excluded] = -torch.inf
+            keys = torch.cat([best, _pack(scores, first)], dim=1)
+            best = keys.topk(min(n, keys.shape[1])).values
+        lists.append(best)
     return _unpack(torch.cat(lists))
 
 
-def _best_keys(
-    users: torch.Tensor, items: torch.Tensor, n: int, excluded_pairs: np.ndarray, boost: torch.Tensor, width: int
-) -> torch.Tensor:
-    # Sorted by item on the host, each tile's exclusions are a slice, and the loop never waits for the device.
-    excluded_pairs = excluded_pairs[:, np.argsort(excluded_pairs[1])]
-    owners, excluded = torch.from_numpy(excluded_pairs).to(users.device)
-    best = users.new_empty((len(users), 0), dtype=torch.int64)
-    for first in range(0, len(items), width):
-        with torch.autocast(users.device.type, enabled=False):
-            scores = users @ items[first : first + width].T
-        extra = boost[:, first : first + width]
-        scores[:, : extra.shape[1]] += extra
-        low, high = np.searchsorted(excluded_pairs[1], [first, first + width])
-        scores[owners[low:high], excluded[low:high] - first] = -torch.inf
-        keys = torch.cat([best, _pack(scores, first)], dim=1)
-        best = keys.topk(min(n, keys.shape[1])).values
-    return best
+def _by_tile(
+    offsets: np.ndarray,
+    columns: np.ndarray,
+    values: np.ndarray | None,
+    rows: slice,
+    width: int,
+    item_count: int,
+    device: torch.device,
+) -> Iterator[tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
+    """Some rows of a CSR matrix as each tile's places and values.
+
+    Sorted on the host, a tile's entries are a slice, and the loop never waits for the device.
+    """
+    bounds = offsets[rows.start : rows.stop + 1]
+    tiles, inside = np.divmod(columns[bounds[0] : bounds[-1]].astype(np.int64), width)
+    order, owners = np.argsort(tiles, kind="stable"), np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
+    sizes = np.bincount(tiles, minlength=-(-item_count // width)).tolist()
+    parts = owners, inside, inside if values is None else values[bounds[0] : bounds[-1]]
+    for users, items, found in zip(
+        *(torch.from_numpy(one[order]).to(device).split(sizes) for one in parts), strict=True
+    ):
+        yield (users, items), found
 
 
 def _pack(scores: torch.Tensor, first_item: int) -> torch.Tensor:

@@ -4,6 +4,7 @@ import copy
 import zlib
 from collections import defaultdict
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,13 @@ from mccr_dist.config import Job
 from mccr_dist.config.model import LossSettings
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.losses import MicroBatch, loss_terms
+from mccr_dist.params.checkpoints import Version
+from mccr_dist.params.service import ParameterService, Pusher
 from mccr_dist.store.formats import Arrays
 from mccr_dist.training.ranks import Ranks
 
 TERMS = ("overall", "criteria", "contrastive")
+BETAS = (0.9, 0.99)
 
 
 class _Objective(nn.Module):
@@ -29,7 +33,8 @@ class _Objective(nn.Module):
 
     def forward(self, batch: MicroBatch | None) -> Tensor:
         if batch is None:
-            return next(self.parameters())[:0].sum().expand(len(TERMS))
+            any_one = max(self.parameters(), key=lambda parameter: parameter.requires_grad)
+            return any_one[:0].sum().expand(len(TERMS))
         terms = loss_terms(self.encoder, batch, self._settings)
         zero = terms["overall"].new_zeros(())
         return torch.stack([terms.get(name, zero).float() for name in TERMS])
@@ -44,14 +49,14 @@ class Learner:
         self.best = copy.deepcopy(self.average)
         self._job, self._ranks = job, ranks
         groups = [
-            {"params": [parameter], "weight_decay": 2 * _penalty(name, job.loss, encoder)}
+            {"params": [parameter], "weight_decay": 2 * penalty(name, job.loss, encoder)}
             for name, parameter in self.model.named_parameters()
         ]
-        self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=(0.9, 0.99), fused=True)
+        self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=BETAS, fused=True)
         self._objective: nn.Module = _Objective(self.model, job.loss)
-        if ranks.size > 1:
+        if ranks.size > 1 and any(parameter.requires_grad for parameter in self.model.parameters()):
             self._objective = DistributedDataParallel(
-                self._objective, find_unused_parameters=True, gradient_as_bucket_view=True
+                self._objective, find_unused_parameters=True, gradient_as_bucket_view=True, broadcast_buffers=False
             )
         capable = ranks.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         self._mixed = job.train.precision == "bfloat16" or (job.train.precision == "auto" and capable)
@@ -62,21 +67,35 @@ class Learner:
         `averaged` is how many steps the average already holds.
         """
         total = torch.zeros(len(TERMS), device=self._ranks.device)
-        work: list[MicroBatch | None] = [*batches] or [None]
+        work = self._rounds(batches, per_step)
         for index, batch in enumerate(work):
             shared = self._objective if isinstance(self._objective, DistributedDataParallel) else None
             with shared.no_sync() if shared and index < len(work) - 1 else nullcontext():
-                with torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=self._mixed):
-                    terms = self._objective(batch)
-                (terms.sum() * (self._ranks.size / per_step)).backward()  # DDP divides by the number of ranks
-            total += terms.detach() / per_step
+                total += self._learn(batch, self._ranks.size / per_step) / per_step  # DDP divides by the ranks
+        self._update(max(1 - self._job.train.averaging, 1 / (averaged + 1)))
+        return total
+
+    def _rounds(self, batches: list[MicroBatch], per_step: int) -> list[MicroBatch | None]:
+        return [*batches] or [None]
+
+    def _learn(self, batch: MicroBatch | None, scale: float) -> Tensor:
+        with torch.autocast(self._ranks.device.type, torch.bfloat16, enabled=self._mixed):
+            terms = self._objective(batch)
+        if terms.requires_grad:
+            (terms.sum() * scale).backward()
+        return terms.detach()
+
+    def _update(self, rate: float) -> None:
+        """Apply the gradients, and move the average toward the weights by `rate`."""
         self.optimiser.step()
         self.optimiser.zero_grad()
         with torch.no_grad():
-            rate = max(1 - self._job.train.averaging, 1 / (averaged + 1))
             for mean, current in zip(self.average.parameters(), self.model.parameters(), strict=True):
                 mean.lerp_(current, rate)
-        return total
+
+    def validated(self) -> Encoder:
+        """The encoder that a validation judges."""
+        return self.average
 
     def keep_as_best(self) -> None:
         self.best.load_state_dict(self.average.state_dict())
@@ -112,6 +131,19 @@ class Learner:
                 tensors[f"adam/{kind}/{name}"] = torch.atleast_1d(tensor)
         return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
+    def save(self, pusher: Pusher, version: int, notes: dict[str, Any], keep: int) -> None:
+        """Hand this rank's part of a checkpoint to the parameter service. `keep` is a version that must stay."""
+        pusher.push(version, self.state(), notes, keep)
+
+    def load(self, service: ParameterService, version: int) -> Version:
+        """Take up a checkpoint. It involves no other rank, since it may raise DamagedFile on only some."""
+        found = service.pull(version)
+        self.restore(found.arrays)
+        return found
+
+    def loaded(self) -> None:
+        """Called on all ranks, once all have loaded the same checkpoint."""
+
     def restore(self, state: Arrays) -> None:
         for role, encoder in self._encoders().items():
             encoder.load_state_dict({name: torch.tensor(state[f"{role}/{name}"]) for name in encoder.state_dict()})
@@ -127,7 +159,7 @@ class Learner:
         return {"model": self.model, "average": self.average, "best": self.best}
 
 
-def _penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
+def penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
     sizes = encoder.sizes
     l2 = settings.penalty(sum(sizes.shard_ratings))

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ import torch
 from mccr_dist.errors import Stopped, TrainingError
 from mccr_dist.models.ops.device import denormals_flushed, torch_threads
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
+from mccr_dist.params.service import unless_damaged
 from mccr_dist.store.formats import from_stored
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.ranks import Ranks
-from mccr_dist.training.task import TrainingTask
+from mccr_dist.training.sharded_learner import ShardedLearner
+from mccr_dist.training.task import TrainingTask, shards_tables
 from mccr_dist.training.validation import validate
 
 # Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
@@ -29,11 +32,15 @@ class Trainer:
         self._task, self._settings, self._ranks = task, task.job.train, ranks
         self._emit, self._stop_requested = emit, stop_requested
         self._announce: Emit = emit if ranks.rank == 0 else lambda event: None
-        encoder, self.progress = task.begin(False)
-        self.learner = Learner(encoder, task.job, ranks)
+        self._begin()
         self._pusher = task.service.pusher(ranks.rank, ranks.size, emit)
         self._losses: dict[str, float] = {}
         self._clock = time.perf_counter()
+
+    def _begin(self) -> None:
+        encoder, self.progress = self._task.begin(False)
+        kind = ShardedLearner if shards_tables(self._task.job, encoder) else Learner
+        self.learner = kind(encoder, self._task.job, self._ranks)
 
     def run(self) -> None:
         reuse_freed_memory()
@@ -96,7 +103,7 @@ class Trainer:
     def _validate(self, feed: Feed) -> None:
         progress = self.progress
         figures = validate(
-            self.learner.average, self._task.graph, feed.own_shards(), self._settings.validation_users, self._ranks
+            self.learner.validated(), self._task.graph, feed.own_shards(), self._settings.validation_users, self._ranks
         )
         point: dict[str, Any] = {"step": progress.step, "seconds": self._tick(), "losses": self._losses}
         if figures is not None:
@@ -126,19 +133,23 @@ class Trainer:
                 "Check that all nodes run the same image on the same kind of hardware."
             )
         notes = {"progress": asdict(self.progress), "checksum": checksums[0]}
-        self._pusher.push(self.progress.step, self.learner.state(), notes, keep=self.progress.best_step)
+        self.learner.save(self._pusher, self.progress.step, notes, keep=self.progress.best_step)
         self.progress.checkpoint_seconds += self._tick() - before
 
     def _restore(self) -> None:
-        """Every rank takes the version that rank 0 finds."""
-        service = self._task.service
-        found = service.newest(self._emit) if self._ranks.rank == 0 else None
-        version = self._ranks.all_gather(found.number if found else 0)[0]
-        if version:
-            found = found or service.pull(version)
-            self.learner.restore(found.arrays)
-            self.progress = from_stored(Progress, found.notes["progress"])
-            self._announce(Notice(f"resuming from the checkpoint of step {version}, from {found.source}"))
+        """Take up the newest of the versions that rank 0 finds which every rank can read."""
+        service, ranks, tried = self._task.service, self._ranks, False
+        versions = service.versions() if ranks.rank == 0 else []
+        while version := ranks.all_gather(versions.pop() if versions else 0)[0]:
+            found, tried = unless_damaged(partial(self.learner.load, service), version, self._emit), True
+            if all(ranks.all_gather(found is not None)) and found is not None:
+                self.learner.loaded()
+                self.progress = from_stored(Progress, found.notes["progress"])
+                self._announce(Notice(f"resuming from the checkpoint of step {version}, from {found.source}"))
+                break
+        else:
+            if tried:  # a part of a damaged version may have been taken up
+                self._begin()
         self._clock = time.perf_counter()
 
     def _tick(self) -> float:

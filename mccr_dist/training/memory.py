@@ -8,17 +8,18 @@ from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.errors import InputError
 from mccr_dist.models.encoder import Encoder
-from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
+from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, shards_tables, validated_shards
 
 GIB = 1 << 30
 PROCESS = 0.5 * GIB
 BYTES_PER_EDGE = 90
 
 
-def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
-    """Bytes per worker, by the fix that lowers each part most. `encoder` may be blank."""
-    weights = 4 * sum(parameter.numel() for parameter in encoder.parameters())
-    busy = min(job.workers, micro_batches(job, graph.shards))
+def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False) -> dict[str, float]:
+    """Bytes per worker, by the fix that lowers each part most; with `on_gpu`, its GPU's. `encoder` may be blank."""
+    sharded = sum(4 * encoder.tables[name].numel() for name in encoder.shardable) if shards_tables(job, encoder) else 0
+    weights = 4 * sum(parameter.numel() for parameter in encoder.parameters()) - sharded
+    busy = min(job.workers, per_step := micro_batches(job, graph.shards))
     edges, users = max(graph.shard_ratings), max(graph.shard_users)
     routes, layers = encoder.wiring.routes, encoder.wiring.layers
     groups = math.ceil(users / job.loss.negative_users) if job.loss.negative_users else 1
@@ -29,30 +30,35 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder) -> dict[str, float]:
     logits = users * min(job.loss.negatives, graph.items) if job.loss.kind == "softmax" else 0
     validated = sum(graph.shard_ratings[: validated_shards(job, graph)]) / busy
     resident = min(sum(graph.shard_ratings) / min(busy, graph.shards), RESIDENT_RATINGS + edges + validated)
+    # Weights, gradient, two moments, average and best; on the host, this rank's slice of the kept versions too.
+    copies = 7 + (0 if on_gpu else 5 * (job.checkpoints.keep + 3) / job.workers)
+    # A sharded table has no gradient of its size, but it is made whole once, on the host, before it is divided.
+    tables = sharded * (5 / job.workers + (not on_gpu))
+    # A step's micro-batches are sampled together, and the gradients of their sharded rows wait for its end.
+    waiting = edges * len(layers) * 100 + sharded * nodes["item"] / graph.items
     return {
-        # Weights, gradient, two moments, average and best; then this rank's slice of the kept versions.
-        "lower model.dim": PROCESS + weights * (7 + 5 * (job.checkpoints.keep + 3) / job.workers),
-        "raise --workers": resident * BYTES_PER_EDGE,
-        "raise graph.shards": 4 * 5 * vectors * encoder.settings.dim + edges * len(layers) * 100,
+        "lower model.dim": PROCESS + weights * copies,
+        "raise --workers": tables + (0 if on_gpu else resident * BYTES_PER_EDGE),
+        "raise graph.shards": 4 * 5 * vectors * encoder.settings.dim + waiting * math.ceil(per_step / busy),
         "lower loss.negatives or loss.criteria_targets": 4 * 4 * (logits + squares),
     }
 
 
-def require_memory(job: Job, graph: GraphInfo, encoder: Encoder, available: float) -> float:
-    """The estimate in bytes, or InputError where it or the item-item matrix cannot fit."""
-    available = job.train.memory_gb * GIB if job.train.memory_gb else available
-    parts = estimate(job, graph, encoder)
-    matrix = 4 * min(job.item_item.max_items, graph.items) ** 2 if job.item_item.enabled else 0
-    for needed, fix in (
-        (sum(parts.values()), max(parts, key=parts.__getitem__)),
-        (matrix, "lower item_item.max_items"),
-    ):
-        if needed > available:
-            raise InputError(
-                f"Training needs about {needed / GIB:.1f} GiB per worker, and {available / GIB:.1f} GiB is there. "
-                f"To make it fit, {fix}; or set train.memory_gb to what a worker really has."
-            )
-    return sum(parts.values())
+def require_memory(job: Job, graph: GraphInfo, encoder: Encoder, available: float, gpu: float | None = None) -> float:
+    """The estimate in bytes for the device that trains. `gpu` is that GPU's memory.
+
+    Raises:
+        InputError: It cannot fit there.
+    """
+    parts = estimate(job, graph, encoder, on_gpu=gpu is not None)
+    available = job.train.memory_gb * GIB if job.train.memory_gb else gpu or available
+    if (needed := sum(parts.values())) > available:
+        raise InputError(
+            f"Training needs about {needed / GIB:.1f} GiB per {'GPU' if gpu else 'worker'}, and {available / GIB:.1f} "
+            f"GiB is there. To make it fit, {max(parts, key=parts.__getitem__)}; or set train.memory_gb to what a "
+            "worker really has."
+        )
+    return needed
 
 
 def reuse_freed_memory() -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from mccr_dist.config.training import TrainSettings
 
+FIRST_SYNC = 15
+
 
 @dataclass
 class Progress:
@@ -49,7 +51,13 @@ class Progress:
         return self.refitting and self.step >= self.phase_end
 
     def sync_is_due(self, settings: TrainSettings) -> bool:
-        return self.step % settings.validate_every == 0 or self.step >= self.phase_end
+        """Whether to validate and checkpoint now."""
+        if self.step >= self.phase_end or settings.validate_every:
+            return self.step >= self.phase_end or self.step % (settings.validate_every or 1) == 0
+        done, due = self.step - self.phase_start, FIRST_SYNC
+        while due < done:
+            due += 5 * max(due // 30, 1)
+        return due == done
 
     def record(self, ndcg: float | None, settings: TrainSettings) -> bool:
         """Take in a validation, and say whether it is the best. With no validation users, the latest is."""

@@ -23,6 +23,14 @@ class Ranks:
             distributed.all_reduce(values)
         return values
 
+    def all_to_all(self, values: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each rank the next `sent[rank]` rows. Returns the `received[rank]` rows from each, in turn."""
+        if self.size == 1:
+            return values
+        result = values.new_empty(sum(received), *values.shape[1:])
+        distributed.all_to_all_single(result, values.contiguous(), received, sent)
+        return result
+
     def all_gather(self, value: int) -> list[int]:
         """Every rank's value."""
         values = torch.zeros(self.size, dtype=torch.int64)

@@ -1,5 +1,6 @@
 """What is to be trained. The driver describes it here without importing the loop, and so without DGL."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from mccr_dist.training.progress import Progress
 RESIDENT_RATINGS = 16_000_000
 """A rank keeps shards in memory up to about this many ratings, and reads the rest each time that it needs them."""
 VALIDATED_RATINGS = 3_000_000
+VALIDATED_ITEMS = 150_000
+"""With sharded tables, a validation during training ranks this many of the most rated items."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,17 @@ class TrainingTask:
 
 
 def micro_batches(job: Job, shards: int) -> int:
-    return job.train.micro_batches or min(shards, 4)
+    """How many make a step. It follows from the data and never from the workers, so that they all train one model."""
+    return job.train.micro_batches or max(min(shards, 4), 1 << shards.bit_length() >> 6)
+
+
+def shards_tables(job: Job, encoder: Encoder) -> bool:
+    return bool(encoder.shardable) and job.train.shard_above is not None and encoder.sizes.items > job.train.shard_above
+
+
+def steps_per_pass(job: Job, shards: int) -> int:
+    """The steps in which every shard is trained on."""
+    return math.ceil(shards / micro_batches(job, shards))
 
 
 def validated_shards(job: Job, graph: GraphInfo) -> int:

@@ -22,21 +22,22 @@ def validate(
 ) -> tuple[float, float] | None:
     """Recall@20 and NDCG@20, the same on every rank; None where nobody likes a validation item.
 
-    Where the ranks bring only some of the graph's shards, their users stand for all.
+    Where the ranks bring only some of the graph's shards, their users stand for all. An encoder of only the
+    first items is judged by its lists of those.
     """
     brought, whole = sum(ranks.all_gather(len(shards))), max(ranks.all_gather(shards[0].shards if shards else 0))
     items = embed_items(encoder, lambda sent: ranks.all_reduce(item_sums(encoder, shards, sent)).mul_(whole / brought))
     scorer, sums = EncoderScorer(encoder, items, exposure_now(encoder, graph, False)), np.zeros(4)
+    size = encoder.sizes.items
+    candidates = np.arange(min(graph.info.rated_items, size))
     for edges in shards:
         truth = edges.shard.truth(graph.info.items)
         chosen = np.flatnonzero(truth.getnnz(axis=1))[: math.ceil(most_users / brought)]
         users = UserBatch.of(graph, edges.index, False, edges.shard)[chosen]
         users.memo[scorer] = embed_users(encoder, edges, items)
-        scores = combine(*(part.score(users) for part in (scorer, scorer.exposure) if part))
+        scores = combine(*(part.score(users).first(size) for part in (scorer, scorer.exposure) if part))
         try:
-            sums += accuracy_sums(
-                scores.top(CUTOFF, users.rated, np.arange(graph.info.rated_items))[1], truth[chosen], CUTOFF
-            )
+            sums += accuracy_sums(scores.top(CUTOFF, users.rated[:, :size], candidates)[1], truth[chosen], CUTOFF)
         except ValueError:  # the scores are not finite
             sums += math.nan
     count, _, recall, ndcg = ranks.all_reduce(torch.from_numpy(sums)).tolist()

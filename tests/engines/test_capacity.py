@@ -50,9 +50,9 @@ def test_what_can_never_start_is_refused(nodes, kinds, settings, room):
 
 
 def test_a_gpu_that_torch_cannot_use_does_not_count(monkeypatch):
-    monkeypatch.setattr(engine._has_cuda, "remote", lambda: False)
+    monkeypatch.setattr(engine._gpu_memory, "remote", lambda: None)
     monkeypatch.setattr(engine.ray, "get", lambda answer: answer)
-    assert engine._usable(Placement(1, 1, "cuda"), build_job()) == Placement(1, 1, "cpu")
+    assert engine._usable(Placement(1, 1, "cuda"), build_job()) == (Placement(1, 1, "cpu"), None)
     with pytest.raises(InputError, match="torch finds no GPU"):
         engine._usable(Placement(1, 1, "cuda"), build_job({"device": "cuda"}))
 

@@ -137,7 +137,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
     assert not (tmp_path / "out/latest.json").exists()
 
 
-def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_both_engines(tmp_path):
+def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharded_tables(tmp_path):
     site = {
         "split.kind": "auto",
         "items": synthesize_catalogue(80, 60, 3).to_pandas(),
@@ -146,7 +146,8 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_both_engines(tm
         "similar.top_n": 3,
     }
     settings = settings_for(tmp_path, FRAME[~FRAME.item_id.isin(["i1", "i2", "i3"])], JOB, site)
-    local, on_ray = (folder_of(api.run(settings, progress=False, **engine)) for engine in ({}, TWO_WORKERS))
+    sharded = TWO_WORKERS | {"train": {"shard_above": 0}}
+    local, on_ray = (folder_of(api.run(settings, progress=False, **how)) for how in ({}, sharded))
     one, two = (read_arrays(run / "model/final.safetensors") for run in (local, on_ray))
     assert "exposure.user_weights.bias" in one and "categories.weight" in one
     for name in one:

@@ -33,6 +33,7 @@ CASES = {name: {"model.encoder": name} for name in MODELS} | {
         "named_lists.new.new_item_slots": 2,
         "similar.top_n": 3,
     },
+    "sharded tables": {"train.shard_above": 0, "items": synthesize_catalogue(40, 30, 3), "train.refit_share": 1},
     "fused": {"lists.fuse_weight": 1, "item_item.weight": 0.5},
     "by a criterion": {"lists.rank_by": "aroma"},
 }
@@ -61,6 +62,7 @@ def test_it_keeps_its_tensors_on_one_device(tmp_path, monkeypatch, case):
 
     for method in ("device", "task_device"):
         monkeypatch.setattr(LocalEngine, method, lambda self: "cuda")
+    monkeypatch.setattr(LocalEngine, "gpu_memory", lambda self: 16 << 30)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
     monkeypatch.setattr("mccr_dist.training.feed.ThreadPoolExecutor", sampler)
     placed, place = [], StandInGpu.place

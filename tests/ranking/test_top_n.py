@@ -15,8 +15,10 @@ from mccr_dist.ranking import top_n, topn_kernel
 from mccr_dist.ranking.topn_tiled import tiled_top_n
 
 
-def brute_force(users, items, n, exclude=None, *, boost=None):
-    scores = users.double() @ items.double().T
+def brute_force(users, items, n, exclude=None, *, boost=None, offset=0, additions=None):
+    scores = users.double() @ items.double().T + offset
+    if additions is not None:
+        scores += torch.from_numpy(additions.toarray())
     if boost is not None:
         scores[:, : boost.shape[1]] += boost
     if exclude is not None:
@@ -83,6 +85,18 @@ def test_any_problem_matches_brute_force(either_path):
     @given(problems(), st.integers(0, 25) | st.integers(0, 500))
     def check(arguments, n):
         assert_same(top_n(n=n, **arguments), brute_force(n=n, **arguments))
+
+    check()
+
+
+def test_an_offset_and_sparse_additions_match_brute_force(either_path):
+    @settings(deadline=None, max_examples=50)
+    @given(problems(), st.integers(0, 25), st.sampled_from([2, 600]))
+    def check(arguments, n, most):
+        shape = arguments["exclude"].shape
+        other = problem(*shape, 1, excluded=most, seed=n)  # unsorted, with repeats
+        added = {"offset": other["items"][:, 0], "additions": other["exclude"] * 50}
+        assert_same(top_n(n=n, **arguments, **added), brute_force(n=n, **arguments, **added))
 
     check()
 

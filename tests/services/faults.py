@@ -24,7 +24,7 @@ TASK, WORKER, ACTOR = "ray::MapBatches", "ray::RayTrainWorker", "ray::ParameterA
 # A request that is made in each stage, by a Ray Data task; and one that the driver makes before the stage is done.
 BY_TASK = {
     "prepare": r"PUT \S*/scratch/clean-",
-    "train": r"PUT \S*/model/item-item-",
+    "train": r"GET \S*/graph/edges-",
     "evaluate": r"GET \S*/graph/edges-",
     "recommend": r"PUT \S*/topn/part-00001",
 }

@@ -10,6 +10,7 @@ from mccr_dist import api
 from mccr_dist.config import Job
 from mccr_dist.config.training import TrainSettings
 from mccr_dist.data.shards import GraphInfo
+from mccr_dist.errors import InputError
 from mccr_dist.models.encoder_scorer import EncoderScorer
 from mccr_dist.models.registry import model_of
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
@@ -17,9 +18,9 @@ from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.store.formats import read_arrays
 from mccr_dist.training import loop, validation
 from mccr_dist.training.learner import Learner
-from mccr_dist.training.memory import estimate
+from mccr_dist.training.memory import GIB, estimate, require_memory
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.task import validated_shards
+from mccr_dist.training.task import micro_batches, steps_per_pass, validated_shards
 from tests.helpers import VIEWS, folder_of, published, settings_for, small_job, synthetic
 from tests.parts import ALONE, assert_close, edges_for, encoder_for, maker_for
 
@@ -136,7 +137,7 @@ def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
 
 @pytest.mark.parametrize(
     ("shards", "ratings", "users", "validated"),
-    [(2, 250_000, 5000, 2), (8, 370_000, 5000, 8), (128, 230_000, 3000, 16), (4096, 400_000, 500, 20), (6, 9, 9, 6)],
+    [(2, 250_000, 5000, 2), (8, 370_000, 5000, 8), (128, 230_000, 3000, 16), (4096, 400_000, 500, 128), (6, 9, 9, 6)],
 )
 def test_validation_during_training_reads_a_bounded_part_of_a_large_graph(shards, ratings, users, validated):
     graph = SimpleNamespace(shards=shards, shard_ratings=[ratings] * shards, shard_users=[users] * shards)
@@ -146,9 +147,34 @@ def test_validation_during_training_reads_a_bounded_part_of_a_large_graph(shards
 def test_a_workers_memory_stops_growing_with_the_ratings_but_not_with_the_items():
     def needed(shards, items):
         graph = GraphInfo(VIEWS, items, [5000] * shards, [400_000] * shards, "string", "string", [], {}, 0)
-        return sum(estimate(Job(), graph, model_of(Job().model).blank(graph)).values())
+        job = Job(train=TrainSettings(micro_batches=4))
+        return sum(estimate(job, graph, model_of(job.model).blank(graph)).values())
 
     assert needed(8, 10**5) < needed(256, 10**5) == needed(2560, 10**5) < needed(2560, 10**6) / 2
+
+
+def test_sharded_tables_are_estimated_per_worker_and_against_the_gpus_memory():
+    graph = GraphInfo(VIEWS, 10**7, [5000] * 2560, [400_000] * 2560, "string", "string", [], {}, 0)
+    blank = model_of(Job().model).blank(graph)
+    assert require_memory(Job(workers=64), graph, blank, 0, gpu=16 * GIB) < 16 * GIB
+    with pytest.raises(InputError, match=r"per GPU, and 16.0 GiB is there. To make it fit, raise --workers"):
+        require_memory(Job(workers=1), graph, blank, 1000 * GIB, gpu=16 * GIB)
+
+
+@pytest.mark.parametrize(("shards", "per_step"), [(1, 1), (2, 2), (8, 4), (255, 4), (256, 8), (2560, 64), (4096, 128)])
+def test_a_step_grows_with_the_data_so_that_every_shard_is_soon_trained_on(shards, per_step):
+    assert micro_batches(Job(), shards) == per_step and steps_per_pass(Job(), shards) <= 64
+
+
+def test_no_model_is_kept_before_every_shard_has_been_trained_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, 0.5))
+    train = {"micro_batches": 1, "validate_every": 1, "patience": 1, "min_steps": 0, "max_steps": 9}
+    assert published(tmp_path, synthetic(), {"graph.shards": 5, "train": train}).metrics["training"]["best_step"] == 5
+
+
+def test_by_default_validations_come_further_apart_as_training_goes_on():
+    due = [step for step in range(1, 130) if Progress(400, step=step).sync_is_due(TrainSettings())]
+    assert due == [15, 20, 25, 30, 35, 40, 45, 50, 55, 60, 70, 80, 90, 105, 120]
 
 
 def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny, monkeypatch):

@@ -7,7 +7,7 @@ import ray
 
 from mccr_dist.errors import MccrError
 from mccr_dist.monitoring.events import CheckpointWritten, Event, Restarted
-from mccr_dist.params.checkpoints import Checkpoints, Part
+from mccr_dist.params.checkpoints import Checkpoints, Part, Prefix
 from mccr_dist.params.holder import Held, Holder
 
 
@@ -84,7 +84,7 @@ class RemoteHolder:
     def held(self) -> list[Held]:
         return self._or_nothing(self.actor.held.remote()) or []
 
-    def get(self, held: Held, prefix: str) -> Part | None:
+    def get(self, held: Held, prefix: Prefix) -> Part | None:
         return self._or_nothing(self.actor.get.remote(held, prefix))
 
     @staticmethod

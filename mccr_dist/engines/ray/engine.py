@@ -1,6 +1,5 @@
 """The engine that runs tasks on Ray Data and training on Ray Train."""
 
-import importlib
 import itertools
 import logging
 import pickle
@@ -18,7 +17,7 @@ import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mccr_dist.config import Job
-from mccr_dist.engines.base import machine_memory
+from mccr_dist.engines.base import machine_memory, usable_gpu_memory
 from mccr_dist.engines.ray import capacity
 from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
@@ -42,7 +41,7 @@ _NODE_ID = "ray.io/node-id"
 class RayEngine:
     def __init__(self, job: Job, emit: Emit, embedded: bool) -> None:
         self._job, self._emit, self._embedded = job, emit, embedded
-        self._placement = _usable(wait_for_room(job, embedded, emit), job)
+        self._placement, self._gpu_memory = _usable(wait_for_room(job, embedded, emit), job)
         self._needs = self._one_task = replace(self._placement, workers=1, threads=1)
         self._shortage, self._looked = Shortage(emit), 0.0
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
@@ -123,6 +122,9 @@ class RayEngine:
             return machine_memory() / self._job.workers
         return Capacity.of_cluster(self._embedded).worker_memory(self._placement)
 
+    def gpu_memory(self) -> float | None:
+        return self._gpu_memory
+
     def require_room(self) -> None:
         """Raises MccrError where the cluster has long lacked the nodes for what the run is doing."""
         if not self._embedded and time.monotonic() > self._looked + capacity.POLL_SECONDS:
@@ -155,21 +157,20 @@ class RayEngine:
             )
 
 
-def _usable(placement: Placement, job: Job) -> Placement:
-    """Ray also counts the GPUs that torch cannot use."""
-    if placement.device == "cpu" or ray.get(_has_cuda.remote()):
-        return placement
+def _usable(placement: Placement, job: Job) -> tuple[Placement, int | None]:
+    """Ray also counts the GPUs that torch cannot use. Returns a GPU's memory too."""
+    memory = None if placement.device == "cpu" else ray.get(_gpu_memory.remote())
+    if placement.device == "cpu" or memory:
+        return placement, memory
     if job.device == "cuda":
         raise InputError(
             "device is cuda, but the workers' torch finds no GPU. Use a CUDA build and a driver that is new enough "
             "for it, or device: auto."
         )
-    return replace(placement, device="cpu")
+    return replace(placement, device="cpu"), None
 
 
-@ray.remote(num_cpus=0, num_gpus=1)
-def _has_cuda() -> bool:
-    return importlib.import_module("torch").cuda.is_available()
+_gpu_memory = ray.remote(num_cpus=0, num_gpus=1)(usable_gpu_memory)
 
 
 def _unseen(locations: dict[str, Location]) -> list[str]:

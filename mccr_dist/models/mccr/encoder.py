@@ -71,17 +71,27 @@ class MccrEncoder(Encoder):
     def start(self, side: Side, nodes: Tensor) -> State:
         if side not in self.learned:
             return State(None)
-        table: Tensor = self.tables[f"{side}_global"]
-        if side == "item" and self.categories is not None:
-            table = table + self.categories()
-        if side == "item" and self.settings.centre:
-            shares = self.tables["item_share"]
-            whole = centred_rows(table, nodes, shares / shares.sum().clamp(min=1e-12))
-        else:
-            whole = table.index_select(0, nodes)
+        whole = self._item_vectors(nodes) if side == "item" else self.rows(side, "global", nodes)
         views = range(self.wiring.routes[side].views)
         local = self.settings.local_vectors
         return State(whole, [self.rows(side, f"view{view}", nodes) if local else whole for view in views])
+
+    def _item_vectors(self, nodes: Tensor) -> Tensor:
+        """An item's own vector and its categories', less the mean of those over all items."""
+        if self.given is None:
+            table: Tensor = self.tables["item_global"]
+            table = table if self.categories is None else table + self.categories()
+            return (
+                centred_rows(table, nodes, self.item_shares()) if self.settings.centre else table.index_select(0, nodes)
+            )
+        vectors, centre = self.rows("item", "global", nodes), self.given.mean
+        if self.categories is not None and self.given.category_shares is not None:
+            vectors = vectors + self.categories(nodes)
+            centre = centre + self.given.category_shares @ self.categories.weight
+        return vectors - centre if self.settings.centre else vectors
+
+    def message_width(self) -> int:
+        return self.settings.dim
 
     def messages(self, state: State) -> list[Tensor]:
         assert state.whole is not None
@@ -129,6 +139,10 @@ class InductiveEncoder(MccrEncoder):
     """Only items have vectors, and the sides take turns. A new user is served with no training."""
 
     learned, turns = ("item",), (("user",), ("item",))
+
+    def __init__(self, settings: MccrSettings, sizes: GraphInfo) -> None:
+        super().__init__(settings, sizes)
+        self.shardable = tuple(name for name, table in self.tables.items() if table.requires_grad)
 
     def mixing(self, attention: Tensor | None, users: int) -> tuple[Tensor, Tensor] | None:
         if self.settings.transform or self.settings.local_vectors or len(self.wiring.layers) > 2:

@@ -11,6 +11,7 @@ from torch import Tensor
 from mccr_dist.graph.hops import Bags
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+_CHUNK_PAIRS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class Pairs:
         return cls(torch.from_numpy(users).long(), torch.from_numpy(items).long(), by_user, by_item)
 
     def dots(self, users: Tensor, items: Tensor) -> Tensor:
-        """[pairs] from [users, d] and [items, d], without ever holding [pairs, d] on a CPU."""
-        if users.is_cuda or len(self.users) > len(users) * len(items):
-            return (users[self.users] * items[self.items]).sum(1)
+        """[pairs] from [users, d] and [items, d], without ever holding [pairs, d]."""
         return _Dots.apply(users, items.to(users.dtype), self)
 
 
@@ -39,6 +38,9 @@ class _Dots(torch.autograd.Function):
     def forward(context: Any, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
         context.pairs = pairs
         context.save_for_backward(users, items)
+        if users.is_cuda or len(pairs.users) > len(users) * len(items):  # neither takes repeated, unsorted columns
+            chunks = zip(pairs.users.split(_CHUNK_PAIRS), pairs.items.split(_CHUNK_PAIRS), strict=True)
+            return torch.cat([(users[rows] * items[columns]).sum(1) for rows, columns in chunks])
         bags = pairs.by_user
         dots = torch.zeros(len(bags.columns), dtype=torch.promote_types(users.dtype, torch.float32))
         shape = (len(users), len(items))

@@ -23,9 +23,11 @@ from mccr_dist.store.publishing import published
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.memory import GIB, require_memory
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.task import TrainingTask, micro_batches
+from mccr_dist.training.task import TrainingTask, micro_batches, shards_tables, steps_per_pass
 
 COLD_GROWTH = 1.25
+# A window's validation is noisy, and an early model that wins by luck would cut the refit short.
+TIMED_STEPS = 60
 _NOT_BY_TIME = ("train.target_share", "train.batch_size", "train.hold_out", "model.item_bias", "model.bias_prior")
 
 
@@ -51,8 +53,8 @@ class Initializer:
             likes = torch.tensor(self.graph.item_degrees(refit), dtype=torch.float32)
             encoder.start_from(likes, torch.tensor(self.graph.categories[1]))
             self.model.prefit(encoder, self.graph, refit)
-            # A window's validation is noisy, and an early model that wins by luck would cut the refit short.
-            first = min(job.train.min_steps, job.train.max_steps) * encoder.timed
+            least = max(job.train.min_steps, TIMED_STEPS) * encoder.timed
+            first = min(max(least, steps_per_pass(job, self.graph.info.shards)), job.train.max_steps)
             return encoder, Progress(
                 job.train.max_steps, cold_ratings=sum(self.graph.info.shard_ratings), first_eligible=first
             )
@@ -67,13 +69,18 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     job, graph, engine = context.job, context.graph, context.engine
     begin = Initializer(job, graph, source)
     blank = begin.model.blank(graph.info)
-    needed = require_memory(job, graph.info, blank, engine.worker_memory())
+    needed = require_memory(job, graph.info, blank, engine.worker_memory(), engine.gpu_memory())
     usual = build_job({"preset": job.preset, "model.encoder": job.model.encoder, "loss.kind": job.loss.kind})
     if unused := [key for key in changed_keys(usual, job) if key in _NOT_BY_TIME and blank.timed]:
         context.warn(f"no effect, since the model is trained by time: {', '.join(unused)}")
-    context.emit(Notice(f"{graph.info.shards} shards, {engine.device()}, about {needed / GIB:.1f} GiB per worker"))
+    tables = ", sharded tables" * shards_tables(job, blank)
+    context.emit(
+        Notice(f"{graph.info.shards} shards{tables}, {engine.device()}, about {needed / GIB:.1f} GiB per worker")
+    )
     if job.workers > (per_step := micro_batches(job, graph.info.shards)):
         context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
+    if job.train.max_steps < (needed := steps_per_pass(job, graph.info.shards)):
+        context.warn(f"some users are never trained on, since that takes {needed} steps; raise train.max_steps")
 
     service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
     context.stop.defers = True
@@ -81,7 +88,7 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
         engine.train(TrainingTask(job, graph, service, begin), context.stop.requested)
     finally:
         context.stop.defers = False
-    last = service.newest(context.emit)
+    last = service.newest(context.emit, tuple(PREFIXES[which] for which in context.kept))
     if last is None or not (progress := from_stored(Progress, last.notes["progress"])).finished:
         raise MccrError("The last checkpoint was lost. Run the same command with the same --run-id to resume.")
     return Fitted({which: select(last.arrays, PREFIXES[which]) for which in context.kept}, asdict(progress))

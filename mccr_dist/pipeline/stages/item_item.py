@@ -1,19 +1,25 @@
 """A run's item-item model: fitting it or carrying it over from another run, and choosing its weight."""
 
-from dataclasses import asdict, replace
+import functools
+import itertools
+import operator
+from dataclasses import replace
 
 import numpy as np
+import scipy.sparse
 
 from mccr_dist.config import Job
+from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.models.base import Which
-from mccr_dist.models.item_item import fit_item_item, fit_on_recent
+from mccr_dist.models.item_item import Correction, Likes, fit_rows, task_count
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.pipeline.scoring import load_ranker, measure
+from mccr_dist.ranking.item_item import ItemItem
 
 # The weights of the model and of the item-item model that are tried, the usual pair first.
 WEIGHTS = [(1.0, weight) for weight in (0.75, 0, 0.1, 0.3, 2)]
@@ -40,8 +46,8 @@ def blended(context: Context, info: ModelInfo, source: ModelStore | None) -> Mod
             return carried
     except (DamagedFile, InputError) as error:
         context.warn(f"fitting the item-item signal anew, since the published one cannot be used: {error}")
-    for entry in context.engine.map(_fit, context.kept if job.item_item.enabled else (), models, job, timed):
-        info = replace(info, files=info.files | entry)
+    if job.item_item.enabled:
+        info = replace(info, files=info.files | _fit(context, timed))
     return _weighted(context, models, info, TIMED_WEIGHTS if timed else WEIGHTS)
 
 
@@ -49,22 +55,39 @@ def _carried(source: ModelStore, context: Context, info: ModelInfo, drift: float
     old, settings, files = source.info(), context.job.item_item, dict(info.files)
     for which in context.kept:
         if stored := source.item_item(which, old):
-            most = stored.head_size if context.graph.info.timed else settings.max_items
+            most = stored.covered if context.graph.info.timed else settings.max_items
             moved = stored.carried_over(source.graph, context.graph, most)
-            files |= ModelStore(context.run).write(f"item-item-{which}", asdict(moved))
+            files |= ModelStore(context.run).write(f"item-item-{which}", moved.arrays())
     weight = old.item_item_weight if settings.weight is None else settings.weight
     notes = info.training | {DRIFT: drift}
     return replace(info, files=files, item_item_weight=weight, model_weight=old.model_weight, training=notes)
 
 
-def _fit(which: Which, models: ModelStore, job: Job, timed: bool) -> dict[str, str]:
-    graph = models.graph
-    settings = job.item_item.model_copy(update={"max_items": min(job.item_item.max_items, graph.info.rated_items)})
-    if timed:
-        fitted = fit_on_recent(graph, which == "final", settings)
-    else:
-        fitted = fit_item_item(graph.likes(which == "final"), graph.info.items, settings)
-    return models.write(f"item-item-{which}", asdict(fitted))
+def _fit(context: Context, timed: bool) -> dict[str, str]:
+    """A task for each model's correction, and then several for its rows. Returns the manifest's entries."""
+    given, parts, files = (context.graph, context.job.item_item, timed), task_count(context.graph), {}
+    corrections = dict(zip(context.kept, context.engine.map(_correction, context.kept, *given), strict=True))
+    rows = context.engine.map(_rows, [*itertools.product(context.kept, range(parts))], *given, corrections, parts)
+    for which in context.kept:
+        fitted = ItemItem(functools.reduce(operator.add, itertools.islice(rows, parts)))
+        files |= ModelStore(context.run).write(f"item-item-{which}", fitted.arrays())
+    return files
+
+
+def _correction(which: Which, graph: GraphStore, settings: ItemItemSettings, timed: bool) -> Correction:
+    return Correction.of(Likes.read(graph, which == "final", settings, timed))
+
+
+def _rows(
+    task: tuple[Which, int],
+    graph: GraphStore,
+    settings: ItemItemSettings,
+    timed: bool,
+    corrections: dict[Which, Correction],
+    parts: int,
+) -> scipy.sparse.csr_matrix:
+    which, part = task
+    return fit_rows(Likes.read(graph, which == "final", settings, timed), corrections[which], settings, part, parts)
 
 
 def _drift(source: ModelStore, graph: GraphStore, job: Job) -> float | None:

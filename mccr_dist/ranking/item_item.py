@@ -1,0 +1,121 @@
+"""The item-item model: for each item, what a like of it adds to a few others. `models.item_item` fits it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.sparse
+
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.jit import cached_jit
+from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
+from mccr_dist.store.formats import Arrays
+
+
+@dataclass(eq=False)
+class ItemItem(Scorer):
+    """A like of item i adds row i of `weights` [covered, covered], which covers the first and most rated items."""
+
+    weights: scipy.sparse.csr_matrix
+
+    @property
+    def covered(self) -> int:
+        return self.weights.shape[0]
+
+    @classmethod
+    def of(cls, stored: Arrays) -> "ItemItem":
+        """The first release stored no offsets, but rows of one length."""
+        columns, weights = stored["columns"], stored["weights"]
+        offsets = stored["offsets"] if "offsets" in stored else np.arange(len(columns) + 1) * columns.shape[1]
+        return cls(scipy.sparse.csr_matrix((weights.ravel(), columns.ravel(), offsets), (len(offsets) - 1,) * 2))
+
+    def arrays(self) -> Arrays:
+        return {"offsets": self.weights.indptr, "columns": self.weights.indices, "weights": self.weights.data}
+
+    def score(self, users: UserBatch, view: int = 0) -> Scores:
+        liked = users.liked
+        most = np.minimum(self._terms(liked), self.covered).sum()
+        found = _product(liked.indptr, liked.indices, liked.data, *self.arrays().values(), most)
+        scores = scipy.sparse.csr_matrix(found, liked.shape)
+        scores.has_sorted_indices = True
+        return Scores.plain(users, sparse=scores)
+
+    def cells(self, users: UserBatch) -> np.ndarray:
+        return 2 * np.minimum(self._terms(users.liked), self.covered)
+
+    def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
+        offsets, ratings = users.ratings()
+        return _credit(offsets, users.shard.item[ratings], users.like_weights(), *self.arrays().values(), items)
+
+    def carried_over(self, source: GraphStore, graph: GraphStore, most_items: int | None) -> "ItemItem":
+        """The same by another graph's item indices. What falls outside its first `most_items` is dropped."""
+        size, places = min(graph.info.rated_items, most_items or graph.info.items), source.item_places(graph)
+        entries = self.weights.tocoo()
+        rows, columns = places[entries.row], places[entries.col]
+        kept = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
+        return ItemItem(scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size)))
+
+    def _terms(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
+        """How many weights each user's likes have between them."""
+        starts, stops = (self.weights.indptr.take(liked.indices + end, mode="clip") for end in (0, 1))
+        return np.diff(np.append(0, np.cumsum(stops - starts, dtype=np.int64))[liked.indptr])
+
+
+@cached_jit
+def _product(
+    offsets: np.ndarray,
+    items: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    most: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Likes times weights as CSR with sorted columns, in a fraction of the time that SciPy's product and sort take."""
+    covered, count = len(starts) - 1, 0
+    sums, touched = np.zeros(covered + 64, np.float32), np.zeros(covered // 64 + 1, np.bool_)
+    scores, found, ends = np.empty(most + 1, np.float32), np.empty(most + 1, np.int32), np.zeros(len(offsets), np.int32)
+    for user in range(len(offsets) - 1):
+        for entry in range(offsets[user], offsets[user + 1]):
+            item, value = items[entry], values[entry]
+            if item < covered:
+                for place in range(np.uint64(starts[item]), np.uint64(starts[item + 1])):
+                    column = np.uint32(columns[place])
+                    sums[column] += value * weights[place]
+                    touched[column >> 6] = True
+        for group in np.flatnonzero(touched):
+            touched[group] = False
+            for column in range(np.uint64(64 * group), np.uint64(64 * group + 64)):
+                scores[np.uint64(count)], found[np.uint64(count)] = sums[column], column
+                count += sums[column] != 0
+                sums[column] = 0
+        ends[user + 1] = count
+    return scores[:count], found[:count], ends
+
+
+@cached_jit
+def _credit(
+    offsets: np.ndarray,
+    rated: np.ndarray,
+    values: np.ndarray,
+    starts: np.ndarray,
+    columns: np.ndarray,
+    weights: np.ndarray,
+    listed: np.ndarray,
+) -> np.ndarray:
+    covered = len(starts) - 1
+    credit, places = np.zeros((len(rated), listed.shape[1]), np.float32), np.full(covered, -1, np.int32)
+    for user in range(len(listed)):
+        for place, item in enumerate(listed[user]):
+            if 0 <= item < covered:
+                places[item] = place
+        for rating in range(offsets[user], offsets[user + 1]):
+            liked = rated[rating]
+            if values[rating] != 0 and liked < covered:
+                for entry in range(np.uint64(starts[liked]), np.uint64(starts[liked + 1])):
+                    found = places[np.uint32(columns[entry])]
+                    if found >= 0:
+                        credit[rating, found] += values[rating] * weights[entry]
+        for item in listed[user]:
+            if 0 <= item < covered:
+                places[item] = -1
+    return credit
