@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "split": {"kind": "balanced"},
         "model": {"item_bias": False},
         "loss": {"kind": "cpr", "row_l2": 0.04},
-        "train": {"validate_every": 10, "min_steps": 40},
+        "train": {"validate_every": 10, "min_steps": 40, "refit_share": 1},
         "item_item": {"enabled": False},
     },
 }

@@ -25,7 +25,7 @@ class TrainSettings(Section):
     """The most users of one shard that an item aggregates; null for all."""
     fanout_per_view: bool = False
     """Sample each view by itself, in place of one sample of the rated edges for all views."""
-    learning_rate: float = Field(default=0.02, gt=0)
+    learning_rate: float = Field(default=0.025, gt=0)
     """Adam's step size."""
     averaging: float = Field(default=0.9, ge=0, lt=1)
     """The decay of the running average of the weights, which is what is validated and kept. 0 turns it off."""
@@ -34,8 +34,8 @@ class TrainSettings(Section):
     min_steps: int = Field(default=20, ge=0)
     """Early stopping waits this long, since validation can dip at first."""
     validate_every: int | None = Field(default=None, ge=1)
-    """Steps between validations, each followed by a checkpoint. By default 5 at first, and later a sixth of the steps
-    so far."""
+    """Steps between validations, each followed by a checkpoint. By default 5 from step 20, and later about a sixth
+    of the steps so far."""
     patience: int = Field(default=2, ge=1)
     """Stop after this many validations without a gain of `min_gain`."""
     min_gain: float = Field(default=0.003, ge=0)

@@ -7,7 +7,6 @@ others. Only the items' side is stored: a user's is worked out from their rating
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,8 @@ from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
 FACTORS = 8
 SWEEPS = 8
+FEW_SWEEPS = 3
+"""For a fit that has no factors, or that starts from another."""
 FACTOR_RIDGE = 14.0
 HALF_LIFE = 6
 """The windows over which a rating's weight in an effect halves, since users' standards and items both drift."""
@@ -34,7 +35,8 @@ class RatingModel(Scorer):
     Attributes:
         scale: [4, views]: each column's mean, standard deviation, lowest and highest value.
         effects, factors: The items', [items, views] and [items, FACTORS].
-        user_prior, noise: [views, views], the covariances of the users' effects and of what is left unexplained.
+        user_prior, noise, item_prior: [views, views], the covariances of the users' effects, of what is left
+            unexplained, and of the items' effects.
     """
 
     scale: np.ndarray
@@ -42,6 +44,7 @@ class RatingModel(Scorer):
     factors: np.ndarray
     user_prior: np.ndarray
     noise: np.ndarray
+    item_prior: np.ndarray
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         effects, factors = self._users(users)
@@ -109,10 +112,9 @@ class _Ratings:
             recency = np.exp2(-ages / HALF_LIFE).astype(np.float32)[graph.timeline.period_of(shard.time[visible])]
         return cls(user, shard.item[visible], np.where(known, values, 0), known, recency, shard.users)
 
-    def totals(self, nodes: np.ndarray, count: int, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def totals(self, nodes: np.ndarray, count: int, residual: np.ndarray) -> np.ndarray:
         """For each node and column: the weighted sum of the residuals, the sum of the weights, and the count."""
-        sums, weights, counts = _totals(nodes, count, residual, self.known, self.recency)
-        return sums, weights, counts
+        return _totals(nodes, count, residual, self.known, self.recency)
 
     def less(self, residual: np.ndarray, nodes: np.ndarray, effects: np.ndarray) -> np.ndarray:
         """`residual` less the effects of each rating's node, and 0 where the rating is not known."""
@@ -125,33 +127,37 @@ class _Ratings:
 
 
 def fit_ratings(
-    graph: GraphStore, with_validation: bool, run: Callable[..., Iterator[Any]], baseline: bool = False
+    graph: GraphStore,
+    with_validation: bool,
+    run: Callable[..., Iterator[Any]],
+    baseline: bool = False,
+    start: RatingModel | None = None,
 ) -> RatingModel:
     """Alternating least squares. In each sweep, `run` has every shard fit its users and sum what they say of the items.
 
-    The `baseline` is a mean and two effects for each column by itself.
+    The `baseline` is a mean and two effects for each column by itself. `start` was fitted to most of the same ratings.
     """
     views, shards = len(graph.info.views), range(graph.info.shards)
-
-    def total(task: Callable[..., tuple[np.ndarray, ...]], *shared: Any) -> tuple[np.ndarray, ...]:
-        parts = run(task, shards, graph, with_validation, *shared)
-        return reduce(lambda sums, part: tuple(map(np.add, sums, part)), parts)
-
-    count, first, second = total(_moments)
+    count, first, second = np.sum(list(run(_moments, shards, graph, with_validation)), axis=0)
     mean, limits = first / np.maximum(count, 1), graph.info.summary["views"].values()
     deviation = np.sqrt(np.maximum(second / np.maximum(count, 1) - mean**2, 0))
     deviation[deviation < 1e-6 * np.abs(mean)] = 0
     scale = np.array([mean, deviation, [one["low"] for one in limits], [one["high"] for one in limits]])
     width = 0 if baseline or not deviation.any() else FACTORS
     factors = np.random.default_rng(0).normal(0, 0.2, (graph.info.items, width)).astype(np.float32)
-    item_prior, effects = np.eye(views) / BASELINE_RIDGE, np.zeros((len(factors), views), np.float32)
-    model = RatingModel(scale, effects, factors, item_prior, np.eye(views))
-    for _ in range(SWEEPS if width else 3 * deviation.any()):
-        sums, weights, counts, equations, user_moments, squares, pairs = total(_sweep, model)
-        effects, item_moments = _shrink(sums, weights, counts, item_prior, model.noise)
+    prior, effects = np.eye(views) / BASELINE_RIDGE, np.zeros((len(factors), views), np.float32)
+    model = RatingModel(scale, effects, factors, prior, np.eye(views), prior)
+    sweeps = SWEEPS if width else FEW_SWEEPS
+    if start is not None and start.factors.shape == factors.shape:
+        model, sweeps = replace(start, scale=scale), FEW_SWEEPS
+    for _ in range(sweeps * deviation.any()):
+        totals, equations, (user_moments, squares, pairs) = _added(
+            run(_sweep, shards, graph, with_validation, model), model
+        )
+        effects, item_moments = _shrink(*totals, model.item_prior, model.noise)
         model = replace(model, effects=effects, factors=_solve(equations))
         if not baseline:
-            item_prior = _covariance(item_moments / len(effects))
+            model = replace(model, item_prior=_covariance(item_moments / len(effects)))
             user_prior, noise = user_moments / graph.info.users, squares / np.maximum(pairs, 1)
             model = replace(model, user_prior=_covariance(user_prior), noise=_covariance(noise))
     return model
@@ -165,17 +171,32 @@ def _moments(index: int, graph: GraphStore, with_validation: bool) -> tuple[np.n
 
 
 def _sweep(index: int, graph: GraphStore, with_validation: bool, model: RatingModel) -> tuple[np.ndarray, ...]:
+    """The items that a shard has rated, their totals and equations, and its sums of squares over the columns."""
     ratings, loadings = (
         _Ratings.of(graph, graph.shard(index), with_validation, model.scale),
         model.loadings.astype("f4"),
     )
     effects, factors, moments = model.fit_users(ratings)
     match = np.einsum("ij,ij->i", factors.take(ratings.user, axis=0), model.factors.take(ratings.item, axis=0))
-    unexplained, items = ratings.less(ratings.values, ratings.user, effects), graph.info.items
+    unexplained = ratings.less(ratings.values, ratings.user, effects)
+    rated = np.bincount(ratings.item) > 0
+    items, places = np.flatnonzero(rated), np.cumsum(rated, dtype=np.int32).take(ratings.item) - 1
     residual = ratings.less(unexplained, ratings.item, model.effects)
-    equations = _normal_equations(ratings.item, ratings.user, factors, ratings.shared(residual, loadings), items)
-    totals = ratings.totals(ratings.item, items, unexplained - match[:, None] @ loadings[None])
-    return *totals, equations, moments, (residual.T @ residual).astype(float), ratings.known.T @ ratings.known
+    equations = _normal_equations(places, ratings.user, factors, ratings.shared(residual, loadings), len(items))
+    totals = ratings.totals(places, len(items), unexplained - match[:, None] @ loadings[None])
+    return items, totals, equations, np.array([moments, residual.T @ residual, ratings.known.T @ ratings.known])
+
+
+def _added(sweeps: Iterator[tuple[np.ndarray, ...]], model: RatingModel) -> tuple[np.ndarray, ...]:
+    """The shards' sums added up, for all items."""
+    (count, views), width = model.effects.shape, model.factors.shape[1]
+    totals, equations = np.zeros((3, count, views), np.float32), np.zeros((count, width, width + 1), np.float32)
+    squares = np.zeros((3, views, views))
+    for items, own_totals, own_equations, own_squares in sweeps:
+        totals[:, items] += own_totals
+        equations[items] += own_equations
+        squares += own_squares
+    return totals, equations, squares
 
 
 @cached_fast_jit

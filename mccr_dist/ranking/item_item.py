@@ -32,15 +32,18 @@ class ItemItem(Scorer):
         return {"offsets": self.weights.indptr, "columns": self.weights.indices, "weights": self.weights.data}
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
-        liked = users.liked
-        most = np.minimum(self._terms(liked), self.covered).sum()
-        found = _product(liked.indptr, liked.indices, liked.data, *self.arrays().values(), most)
+        """The same users are often scored several times running, under other dials or for their reasons."""
+        liked, (earlier, scores) = users.liked, users.memo.get(self, (None, None))
+        if earlier is not None and earlier.shape == liked.shape and not (earlier != liked).nnz:
+            return Scores.plain(users, sparse=scores)
+        found = _product(liked.indptr, liked.indices, liked.data, *self.arrays().values(), self._terms(liked))
         scores = scipy.sparse.csr_matrix(found, liked.shape)
         scores.has_sorted_indices = True
+        users.memo[self] = liked, scores
         return Scores.plain(users, sparse=scores)
 
     def cells(self, users: UserBatch) -> np.ndarray:
-        return 2 * np.minimum(self._terms(users.liked), self.covered)
+        return 2 * self._terms(users.liked)
 
     def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
         offsets, ratings = users.ratings()
@@ -55,9 +58,9 @@ class ItemItem(Scorer):
         return ItemItem(scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size)))
 
     def _terms(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
-        """How many weights each user's likes have between them."""
+        """The most items that each user's likes can reach."""
         starts, stops = (self.weights.indptr.take(liked.indices + end, mode="clip") for end in (0, 1))
-        return np.diff(np.append(0, np.cumsum(stops - starts, dtype=np.int64))[liked.indptr])
+        return np.diff(np.append(0, np.cumsum(stops - starts, dtype=np.int64))[liked.indptr]).clip(max=self.covered)
 
 
 @cached_jit
@@ -68,22 +71,23 @@ def _product(
     starts: np.ndarray,
     columns: np.ndarray,
     weights: np.ndarray,
-    most: int,
+    terms: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Likes times weights as CSR with sorted columns, in a fraction of the time that SciPy's product and sort take."""
-    covered, count = len(starts) - 1, 0
+    covered, count, most = len(starts) - 1, 0, terms.sum()
     sums, touched = np.zeros(covered + 64, np.float32), np.zeros(covered // 64 + 1, np.bool_)
     scores, found, ends = np.empty(most + 1, np.float32), np.empty(most + 1, np.int32), np.zeros(len(offsets), np.int32)
     for user in range(len(offsets) - 1):
+        few = terms[user] < covered // 8  # else it is quicker to look at every sum than to note where they are
+        touched[:] = not few
         for entry in range(offsets[user], offsets[user + 1]):
             item, value = items[entry], values[entry]
             if item < covered:
                 for place in range(np.uint64(starts[item]), np.uint64(starts[item + 1])):
-                    column = np.uint32(columns[place])
-                    sums[column] += value * weights[place]
-                    touched[column >> 6] = True
+                    sums[np.uint32(columns[place])] += value * weights[place]
+                for place in range(np.uint64(starts[item]), np.uint64(starts[item + 1] if few else 0)):
+                    touched[np.uint32(columns[place]) >> 6] = True
         for group in np.flatnonzero(touched):
-            touched[group] = False
             for column in range(np.uint64(64 * group), np.uint64(64 * group + 64)):
                 scores[np.uint64(count)], found[np.uint64(count)] = sums[column], column
                 count += sums[column] != 0

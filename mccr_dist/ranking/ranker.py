@@ -14,7 +14,7 @@ from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.ranking.rules import Caps, NewItems, top_within
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, combine
 
-BLOCK_USERS = 2048
+BLOCK_USERS = 4096
 BLOCK_CELLS = 1 << 25
 STANDARD_ITEMS = 12_000
 """The two models' scores are brought to one scale as if there were at most this many items."""

@@ -17,10 +17,10 @@ from mccr_dist.models.losses import MicroBatch, loss_terms
 from mccr_dist.params.checkpoints import Version
 from mccr_dist.params.service import ParameterService, Pusher
 from mccr_dist.store.formats import Arrays
+from mccr_dist.training.adam import adam_step
 from mccr_dist.training.ranks import Ranks
 
 TERMS = ("overall", "criteria", "contrastive")
-BETAS = (0.9, 0.99)
 
 
 class _Objective(nn.Module):
@@ -48,11 +48,7 @@ class Learner:
         self.average = copy.deepcopy(self.model).requires_grad_(False)
         self.best = copy.deepcopy(self.average)
         self._job, self._ranks = job, ranks
-        groups = [
-            {"params": [parameter], "weight_decay": 2 * penalty(name, job.loss, encoder)}
-            for name, parameter in self.model.named_parameters()
-        ]
-        self.optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=BETAS, fused=True)
+        self._moments: dict[str, dict[str, Tensor]] = defaultdict(dict)
         self._objective: nn.Module = _Objective(self.model, job.loss)
         if ranks.size > 1 and any(parameter.requires_grad for parameter in self.model.parameters()):
             self._objective = DistributedDataParallel(
@@ -85,13 +81,18 @@ class Learner:
             (terms.sum() * scale).backward()
         return terms.detach()
 
+    @torch.no_grad()
     def _update(self, rate: float) -> None:
         """Apply the gradients, and move the average toward the weights by `rate`."""
-        self.optimiser.step()
-        self.optimiser.zero_grad()
-        with torch.no_grad():
-            for mean, current in zip(self.average.parameters(), self.model.parameters(), strict=True):
-                mean.lerp_(current, rate)
+        for (name, current), mean in zip(self.model.named_parameters(), self.average.parameters(), strict=True):
+            if current.grad is not None:
+                self._adam(name, current, current.grad, self._moments[name])
+                current.grad = None
+            mean.lerp_(current, rate)
+
+    def _adam(self, name: str, weights: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> None:
+        decay = 2 * _penalty(name, self._job.loss, self.model)
+        adam_step(weights, gradient, state, self._job.train.learning_rate, decay)
 
     def validated(self) -> Encoder:
         """The encoder that a validation judges."""
@@ -106,7 +107,7 @@ class Learner:
     def start_again(self, encoder: Encoder) -> None:
         """Forget all but the best model."""
         self._load(encoder)
-        self.optimiser.state.clear()
+        self._moments.clear()
 
     def _load(self, encoder: Encoder) -> None:
         self.model.load_state_dict(encoder.state_dict())
@@ -126,8 +127,8 @@ class Learner:
             for role, encoder in self._encoders().items()
             for name, tensor in encoder.state_dict().items()
         }
-        for name, parameter in self.model.named_parameters():
-            for kind, tensor in self.optimiser.state.get(parameter, {}).items():
+        for name, moments in self._moments.items():
+            for kind, tensor in moments.items():
                 tensors[f"adam/{kind}/{name}"] = torch.atleast_1d(tensor)
         return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
@@ -147,19 +148,17 @@ class Learner:
     def restore(self, state: Arrays) -> None:
         for role, encoder in self._encoders().items():
             encoder.load_state_dict({name: torch.tensor(state[f"{role}/{name}"]) for name in encoder.state_dict()})
-        positions = {name: index for index, (name, _) in enumerate(self.model.named_parameters())}
-        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        self._moments.clear()
         for key, array in state.items():
             if key.startswith("adam/"):
                 _, kind, name = key.split("/")
-                moments[positions[name]][kind] = torch.tensor(array[0] if kind == "step" else array)
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+                self._moments[name][kind] = torch.tensor(array[0] if kind == "step" else array).to(self._ranks.device)
 
     def _encoders(self) -> dict[str, Encoder]:
         return {"model": self.model, "average": self.average, "best": self.best}
 
 
-def penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
+def _penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
     sizes = encoder.sizes
     l2 = settings.penalty(sum(sizes.shard_ratings))

@@ -21,6 +21,7 @@ from mccr_dist.models.losses import Comparisons
 from mccr_dist.models.ops.device import denormals_flushed, torch_threads
 from mccr_dist.models.registry import model_of
 from mccr_dist.ranking.scorer import Scorer, UserBatch
+from mccr_dist.training.adam import BETAS
 from mccr_dist.training.negatives import ranking_rows
 from mccr_dist.training.progress import Progress
 
@@ -38,7 +39,7 @@ class NetworkLearner:
         for name, parameter in self.network.named_parameters():
             per_row = job.loss.row_l2 / len(parameter) if name.startswith("tables.") else 0
             groups.append({"params": [parameter], "weight_decay": 2 * (l2 + per_row)})
-        self._optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=(0.9, 0.99), fused=True)
+        self._optimiser = torch.optim.Adam(groups, job.train.learning_rate, betas=BETAS, fused=True)
 
     def batch(self, ratings: Ratings, step: int) -> Batch:
         """A step's batch, which follows from the seed and the step."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from mccr_dist.config.training import TrainSettings
 
-FIRST_SYNC = 15
+FIRST_SYNC = 20
 
 
 @dataclass

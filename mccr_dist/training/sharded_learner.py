@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from mccr_dist.config import Job
 from mccr_dist.models.encoder import Encoder, ItemRows
@@ -20,13 +19,13 @@ from mccr_dist.models.losses import MicroBatch
 from mccr_dist.params.checkpoints import Part, Version
 from mccr_dist.params.service import ParameterService, Pusher
 from mccr_dist.store.formats import Arrays
-from mccr_dist.training.learner import BETAS, Learner, penalty
+from mccr_dist.training.adam import MOMENTS
+from mccr_dist.training.learner import Learner
 from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.row_exchange import RowBlocks, RowExchange
 from mccr_dist.training.task import VALIDATED_ITEMS
 
-MOMENTS = ("adam/exp_avg", "adam/exp_avg_sq")
-ROLES = ("model", "average", "best", *MOMENTS)
+_MOMENT_ROLES = [f"adam/{kind}" for kind in MOMENTS]
 # A CPU updates this many rows at a time, so that they stay in its cache from one operation to the next.
 _CPU_ROWS = 1024
 _GPU_ROWS = 1 << 18
@@ -40,10 +39,8 @@ class ShardedLearner(Learner):
         self.tables: dict[str, dict[str, Tensor]] = {}
         for name in encoder.shardable:
             rows = self._blocks.own_rows(encoder.tables[name])
-            self.tables[name] = {
-                role: torch.zeros_like(rows) if role in MOMENTS else rows.clone() for role in ROLES[1:]
-            }
-            self.tables[name]["model"] = rows
+            self.tables[name] = {"model": rows, "average": rows.clone(), "best": rows.clone()}
+            self.tables[name] |= {role: torch.zeros_like(rows) for role in _MOMENT_ROLES}
         self._vectors, self._steps = encoder.shardable[0], 0
         self._chunk = _CPU_ROWS if ranks.device.type == "cpu" else _GPU_ROWS
         self._gradients: list[tuple[Tensor, dict[str, Tensor]]] = []
@@ -67,7 +64,6 @@ class ShardedLearner(Learner):
     @torch.no_grad()
     def _update(self, rate: float) -> None:
         super()._update(rate)
-        self._steps += 1
         slope = self._ranks.all_reduce(torch.zeros_like(self._mean) if self._mean.grad is None else self._mean.grad)
         height = self._chunk
         starts = torch.arange(0, len(self._shares) + height, height, device=self._ranks.device)
@@ -75,7 +71,6 @@ class ShardedLearner(Learner):
         bounds = [torch.searchsorted(places, starts).tolist() for places, _ in ordered]
         mean = torch.zeros_like(self._mean)
         for name, table in self.tables.items():
-            decay = 2 * penalty(f"tables.{name}", self._job.loss, self.model)
             for index, start in enumerate(range(0, len(self._shares), height)):
                 own = {role: rows[start : start + height] for role, rows in table.items()}
                 shares, centred = self._shares[start : start + height], name == self._vectors
@@ -83,31 +78,14 @@ class ShardedLearner(Learner):
                 for (places, order), cuts, (_, sent) in zip(ordered, bounds, self._gradients, strict=True):
                     here = slice(*cuts[index : index + 2])
                     gradient.index_add_(0, places[here] - start, sent[name].index_select(0, order[here]))
-                self._adam(own, gradient.div_(self._ranks.size), decay)
+                state = {kind: own[f"adam/{kind}"] for kind in MOMENTS} | {"step": gradient.new_full((), self._steps)}
+                self._adam(f"tables.{name}", own["model"], gradient.div_(self._ranks.size), state)
                 own["average"].lerp_(own["model"], rate)
                 if centred:
                     mean += shares @ own["model"]
         self._gradients.clear()
+        self._steps += 1
         self._mean = self._ranks.all_reduce(mean).requires_grad_()
-
-    def _adam(self, own: dict[str, Tensor], gradient: Tensor, decay: float) -> None:
-        taken = gradient.new_full((), self._steps - 1)
-        adam(
-            [own["model"]],
-            [gradient],
-            [own[MOMENTS[0]]],
-            [own[MOMENTS[1]]],
-            [],
-            [taken],
-            fused=True,
-            amsgrad=False,
-            beta1=BETAS[0],
-            beta2=BETAS[1],
-            lr=self._job.train.learning_rate,
-            weight_decay=decay,
-            eps=self.optimiser.defaults["eps"],
-            maximize=False,
-        )
 
     def _recentre(self) -> None:
         shares, categories = self.model.item_shares(), self.model.categories
@@ -149,7 +127,7 @@ class ShardedLearner(Learner):
         super().start_again(encoder.without_tables())
         for name, table in self.tables.items():
             table["average"].copy_(table["model"].copy_(self._blocks.own_rows(encoder.tables[name])))
-            for role in MOMENTS:
+            for role in _MOMENT_ROLES:
                 table[role].zero_()
         self._steps = 0
         self._recentre()

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from mccr_dist.models.losses import loss_terms
+from mccr_dist.training.adam import BETAS
 from mccr_dist.training.learner import Learner
 from tests import plain
 from tests.helpers import VIEWS, small_job
@@ -110,7 +111,7 @@ def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny, asked)
     (graph, rows), job = tiny(), paper_job(asked)
     encoder = encoder_for(job, graph)
     maker, weights, learner = maker_for(job, graph, encoder), in_float64(encoder), Learner(encoder, job, ALONE)
-    adam = torch.optim.Adam(weights.values(), 1e-3, betas=learner.optimiser.defaults["betas"])
+    adam = torch.optim.Adam(weights.values(), 1e-3, betas=BETAS)
     for step in range(3):
         batch = maker.make(step, 0)
         learner.step([batch], per_step=1, averaged=step)

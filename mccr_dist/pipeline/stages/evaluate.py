@@ -19,7 +19,7 @@ from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import OffsetScorer, UserBatch
 from mccr_dist.store.formats import write_manifest
 
-DIAL_USERS = 2000
+DIAL_USERS = 1000
 
 
 def evaluate(context: Context) -> None:

@@ -1,6 +1,7 @@
 """Fitting a run's predicted ratings on the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.local import LocalEngine
@@ -13,11 +14,17 @@ _FEW_SHARDS = 8
 
 
 def fit_rating_models(context: Context, kept: Sequence[Which], baseline: bool = False) -> list[RatingModel]:
-    """A task for each shard and sweep; or for a small graph, a task for each model."""
+    """A task for each shard and sweep; or for a small graph, one task for all."""
     if len(context.shards) <= _FEW_SHARDS:
-        return list(context.engine.map(_fit_alone, kept, context.graph, baseline))
-    return [fit_ratings(context.graph, which == "final", context.engine.map, baseline) for which in kept]
+        return next(context.engine.map(_fit, [kept], context.graph, baseline))
+    return _fit(kept, context.graph, baseline, context.engine.map)
 
 
-def _fit_alone(which: Which, graph: GraphStore, baseline: bool) -> RatingModel:
-    return fit_ratings(graph, which == "final", LocalEngine.map, baseline)
+def _fit(
+    kept: Sequence[Which], graph: GraphStore, baseline: bool, run: Callable[..., Iterator[Any]] = LocalEngine.map
+) -> list[RatingModel]:
+    """The final model goes on from the selected one."""
+    fitted: list[RatingModel] = []
+    for which in kept:
+        fitted.append(fit_ratings(graph, which == "final", run, baseline, start=fitted[-1] if fitted else None))
+    return fitted
