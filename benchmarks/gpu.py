@@ -38,7 +38,7 @@ def main() -> None:
         print("Skipped: torch finds no CUDA device here.")
         return
     with tempfile.TemporaryDirectory() as name:
-        ratings, output = synthetic(Path(name), 1), Path(name, "out")
+        ratings, output = synthetic(Path(name), "rb_extended"), Path(name, "out")
         rows = [
             (device, step_seconds(ratings, output, device, arguments.steps), 1000 * top_n_seconds(device))
             for device in arguments.devices

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,32 +13,52 @@ from typing import Any
 
 import psutil
 
+from benchmarks.common import ROOT
+
 SAMPLE_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`gib` is the peak of the processes' summed proportional set sizes, which counts shared pages once."""
+    """`gib` is the peak of the processes' summed proportional set sizes, which counts shared pages once.
+
+    `cpu` is that of the command and of the children that it waited for.
+    """
 
     seconds: float
     gib: float
+    cpu: float
 
 
-def mccr(*arguments: object, threads: int | None = None, memory: bool = False, **settings: object) -> Measured:
-    """Other keywords are job keys, with `__` for the dot. Measuring the `memory` takes some CPU from the job."""
+def mccr(
+    *arguments: object,
+    threads: int | None = None,
+    memory: bool = False,
+    checkout: Path = ROOT,
+    stop_when: Callable[[], bool] | None = None,
+    **settings: object,
+) -> Measured:
+    """Run the code in `checkout`. Other keywords are job keys, with `__` for the dot.
+
+    Measuring the `memory` takes some CPU from the job. With it, the job gets SIGTERM once `stop_when` holds.
+    """
     command = [sys.executable, "-m", "mccr_dist", *map(str, arguments)]
     for key, value in settings.items():
         command += ["--set", f"{key.replace('__', '.')}={value}"]
     limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
-    started, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=sys.stderr, env=os.environ | limits) as process:
+    environment = os.environ | limits | {"PYTHONPATH": str(checkout)}
+    started, before, peak, expected = time.perf_counter(), sum(os.times()[2:4]), 0, 0
+    with subprocess.Popen(command, stdout=sys.stderr, env=environment, cwd=checkout) as process:
         while memory and process.returncode is None:
             peak = max(peak, _memory(process.pid))
+            if stop_when and not expected and stop_when():
+                process.terminate()
+                expected = 143
             with suppress(subprocess.TimeoutExpired):
                 process.wait(SAMPLE_SECONDS)
-    if process.returncode:
+    if process.returncode != expected:
         raise SystemExit(f"{' '.join(command)} exited with {process.returncode}")
-    return Measured(time.perf_counter() - started, peak / 2**30)
+    return Measured(time.perf_counter() - started, peak / 2**30, sum(os.times()[2:4]) - before)
 
 
 def published_metrics(output: Path) -> dict[str, Any]:

@@ -1,100 +1,78 @@
-"""Time and memory on synthetic ratings of RB-Extended's shape (1x), and with ten times the users and ratings (10x)."""
+"""Whole jobs on synthetic ratings, on Ray with two workers: at RB-Extended's shape, and with two million items."""
 
 import argparse
-import math
 import tempfile
 from pathlib import Path
 
-import torch
-
-from benchmarks.common import hardware, print_table, timed
+from benchmarks.common import ROOT, hardware, print_table
 from benchmarks.jobs import mccr, published_metrics
-from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.pipeline.stages.prepare import shard_count
-from mccr_dist.ranking import top_n
 from mccr_dist.store import Location
-from mccr_dist.store.publishing import require_published
-from mccr_dist.training.task import micro_batches
 
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
-RANDOM = ("--set", "split.kind=random")
+SHAPES = {"rb_extended": (USERS, ITEMS, RATINGS), "many_items": (2 * USERS, 2_000_000, 2 * RATINGS)}
+"""Users, items and ratings. The shards of both are of one size."""
+LISTED_USERS = 10_000
 
 
-def synthetic(folder: Path, times: int) -> Path:
-    path = folder / f"ratings-{times}x.parquet"
+def synthetic(folder: Path, shape: str) -> Path:
+    path, (users, items, ratings) = folder / f"{shape}.parquet", SHAPES[shape]
     if not path.exists():
-        mccr("synth", path, "--users", USERS * times, "--items", ITEMS, "--ratings", RATINGS * times)
+        mccr("synth", path, "--users", users, "--items", items, "--ratings", ratings)
     return path
 
 
-def default_job(folder: Path) -> None:
-    output = folder / "default"
-    job = mccr("run", "--input", synthetic(folder, 1), "--output", output, "--workers", 2, *RANDOM, memory=True)
-    metrics = published_metrics(output)
-    training = metrics["training"]
-    steps, stall = training["steps"] + training["refit_steps"], training["checkpoint_seconds"]
-    print("\nThe default job at 1x on Ray, two workers (target: 8 GiB)")
-    print_table(
-        (*metrics["seconds"], "whole command", "steps", "loop", "stall", "GiB"),
-        [(*metrics["seconds"].values(), job.seconds, steps, training["seconds"], stall, job.gib)],
-    )
-    stage, alone = metrics["seconds"]["recommend"], top_n_alone(output)
-    print_table(
-        ("Recommend stage", "Item-item weight", "top_n alone", "Ratio (target 2.5)"),
-        [(stage, training["item_item_weight"], alone, stage / alone)],
-    )
+def prepared(folder: Path, shape: str) -> Location:
+    """The folder of a run that has only its graph."""
+    output = folder / f"{shape}-prepared"
+    job = ("--input", synthetic(folder, shape), "--output", output, "--run-id", "only", "--engine", "local")
+    if not output.exists():
+        mccr("prepare", *job, split__kind="random")
+    return Location.of(output) / "runs/only"
 
 
-def top_n_alone(output: Path) -> float:
-    """Seconds for the shapes and exclusions of the published run, on all the cores, as the stage had."""
-    graph, defaults = GraphStore(require_published(Location.of(output)) / "graph"), Job()
-    rated = [graph.shard(index).rated(True, ITEMS) for index in range(graph.info.shards)]
-    users, items = (torch.randn(rows, defaults.model.dim + 1) for rows in (max(graph.info.shard_users), ITEMS))
-    top_n(users[:1], items, 1)
-    return timed(lambda: [top_n(users[: part.shape[0]], items, defaults.top_n, part) for part in rated], 2).wall
-
-
-def growth(folder: Path) -> None:
-    """An epoch is as many steps as make every rating a target once."""
-    rows, defaults = [], Job()
-    for times in (1, 10):
-        shards, output = shard_count(RATINGS * times), folder / f"epoch-{times}x"
-        steps = math.ceil(shards / micro_batches(defaults, shards) / defaults.train.target_share)
-        short = {"train__max_steps": steps, "train__validate_every": steps, "train__refit_share": 0}
-        few = {"train__validation_users": 500, "evaluation__max_users": 500, "item_item__weight": 0.25}
-        job = mccr(
-            "run",
-            "--input",
-            synthetic(folder, times),
-            "--output",
-            output,
-            "--workers",
-            2,
-            "--force",
-            *RANDOM,
-            memory=True,
-            **short,
-            **few,
-        )
+def rb_extended(folder: Path, baselines: list[Path]) -> None:
+    rows, ratings = [], synthetic(folder, "rb_extended")
+    for index, checkout in enumerate([ROOT, *baselines]):
+        output = folder / f"default-{index}"
+        command = ("run", "--input", ratings, "--output", output, "--workers", 2)
+        job = mccr(*command, checkout=checkout, memory=True, split__kind="random")
         metrics = published_metrics(output)
-        seconds = metrics["seconds"]
-        rows.append((f"{times}x", seconds["prepare"], metrics["training"]["seconds"], seconds["recommend"], job.gib))
-    rows.append(("10x / 1x", *(large / small for small, large in zip(rows[0][1:], rows[1][1:], strict=True))))
-    print("\nOn Ray, two workers (targets: 12 times the time, 18 GiB)")
-    print_table(("", "Prepare", "One epoch", "All lists", "GiB"), rows)
+        training, ndcg = metrics["training"], metrics["validation"]["systems"]["model"]["ndcg@20"]
+        stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in metrics["seconds"].items())
+        loop = training["steps"] + training["refit_steps"], training["seconds"], training["checkpoint_seconds"]
+        rows.append((checkout.name, job.seconds, stages, *loop, job.gib, f"{ndcg:.4f}"))
+    print_table(("Checkout", "Seconds", "Stages", "Steps", "Loop", "Stall", "GiB", "Validation NDCG@20"), rows)
+
+
+def many_items(folder: Path, _: list[Path]) -> None:
+    """A short training that is stopped after its first checkpoint and resumed, and then some users' lists."""
+    output, users = folder / "many-items", folder / "users.txt"
+    ids = GraphStore(prepared(folder, "many_items") / "graph").all_user_ids().to_pylist()
+    users.write_text("\n".join(ids[:: len(ids) // LISTED_USERS][:LISTED_USERS]))
+    command = ("run", "--input", synthetic(folder, "many_items"), "--output", output, "--workers", 2, "--run-id", "one")
+    short = {"train__max_steps": 8, "train__validate_every": 4, "item_item__weight": 0.5, "split__kind": "random"}
+    few = {"train__validation_users": 1000, "evaluation__max_users": 200, "lists__users": users}
+
+    def saving() -> bool:
+        return any(output.glob("runs/one/checkpoints/*/manifest.json"))
+
+    attempts = [mccr(*command, "--force", memory=True, stop_when=stop, **short, **few) for stop in (saving, None)]
+    print_table(("Attempt", "Seconds", "GiB"), [(n, one.seconds, one.gib) for n, one in enumerate(attempts, 1)])
+    print_table(("Stage", "Seconds"), published_metrics(output)["seconds"].items())
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (default_job, growth)}
+    parts = {part.__name__: part for part in (rb_extended, many_items)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--folder", type=Path, help="keep the ratings and the runs here")
+    parser.add_argument("--baseline", type=Path, action="append", default=[], help="a checkout of another commit")
     arguments = parser.parse_args()
     print(hardware())
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.only or parts:
-            parts[name](arguments.folder or Path(scratch))
+            parts[name]((arguments.folder or Path(scratch)).resolve(), arguments.baseline)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from mccr_dist.training.loop import Trainer
 from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.task import TrainingTask
 
-STEPS = {"train": {"threads": 1, "max_steps": 60, "refit_share": 0}, "item_item": {"enabled": False}}
+STEPS = {"train": {"threads": 1, "min_steps": 60, "max_steps": 60, "refit_share": 0}, "item_item": {"enabled": False}}
 USES = ("workers", "Ray and checkpoints", "idle", "taken by the host")
 
 
@@ -96,7 +96,7 @@ def main() -> None:
             each = ", ".join(f"{one['clock']:.1f}" for one in runs)
             rows.append((way.__name__, workers, each, median[1] / median[workers], *shares))
     print(hardware())
-    print_table(("How", "Workers", "Seconds", "Sooner (target 1.7)", *(f"Cores: {use}" for use in USES)), rows)
+    print_table(("How", "Workers", "Seconds", "Sooner", *(f"Cores: {use}" for use in USES)), rows)
 
 
 if __name__ == "__main__":

@@ -1,35 +1,33 @@
-"""The whole job against ALS, the cost of checkpoints, and Ray's fixed cost."""
+"""The whole job against ALS, and Ray's fixed cost. With `--baseline`, another checkout is measured in turn."""
 
 import argparse
-import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import DEFAULT_DATA, hardware, print_table, run_peer
-from benchmarks.jobs import mccr, published_metrics
-
-Row = tuple[str, str, str, str]
-ENGINES = ("local", "ray")
+from benchmarks.common import DEFAULT_DATA, ROOT, hardware, print_table, run_peer
+from benchmarks.jobs import mccr, published_metrics, score_on_test
 
 
-def against_als(ratings: Path, output: Path) -> list[Row]:
-    als = run_peer("implicit_als", ratings, "--threads", 1)["wall_seconds"]
-    ours = mccr("run", "--input", ratings, "--output", output, "--engine", "local", threads=1).seconds
-    metrics = published_metrics(output)
-    training = metrics["training"]
-    stages = ", ".join(f"{stage} {seconds:.0f} s" for stage, seconds in metrics["seconds"].items())
-    stall, loop = training["checkpoint_seconds"], training["seconds"]
-    return [
-        ("Job / ALS, one thread", f"{ours:.0f} s ({stages}) / {als:.1f} s", f"{ours / als:.1f}x", "<= 8x"),
-        ("Checkpoint stall", f"{stall:.2f} s of {loop:.0f} s", f"{stall / loop:.1%}", "<= 3%"),
-    ]
+def against_als(data: Path, output: Path, checkouts: list[Path]) -> None:
+    als, rows = run_peer("implicit_als", data / "train.parquet", "--threads", 1)["wall_seconds"], []
+    for index, checkout in enumerate(checkouts):
+        local, folder = {"threads": 1, "checkout": checkout}, output / str(index)
+        mccr("demo", "--output", folder / "compiling", "--engine", "local", **local)
+        job = mccr("run", "--input", data / "train.parquet", "--output", folder / "out", "--engine", "local", **local)
+        metrics, ndcg = published_metrics(folder / "out"), score_on_test(folder / "out", data)["ndcg"]
+        stages = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in metrics["seconds"].items())
+        stall = metrics["training"]["checkpoint_seconds"] / metrics["training"]["seconds"]
+        rows.append((checkout.name, job.cpu, job.cpu / als, f"{ndcg:.4f}", stages, f"{stall:.1%}"))
+    print_table(("Checkout", "CPU seconds", f"Times ALS's {als:.1f}", "NDCG@20", "Stages", "Checkpoint stall"), rows)
 
 
-def ray_cost(ratings: Path, output: Path) -> list[Row]:
-    """The median of three runs of each, in turns."""
-    turns = [[mccr("demo", "--output", output / name, "--engine", name).seconds for name in ENGINES] for _ in range(3)]
-    local, ray = (statistics.median(seconds) for seconds in zip(*turns, strict=True))
-    return [("Demo on Ray - local", f"{ray:.0f} s - {local:.0f} s", f"{ray - local:.0f} s", "<= 45 s")]
+def ray_cost(data: Path, output: Path, checkouts: list[Path]) -> None:
+    rows = []
+    for index, checkout in enumerate(checkouts):
+        demos = ((output / f"{index}-{turn}", engine) for turn, engine in enumerate(("local", "ray", "local")))
+        _, ray, local = (mccr("demo", "--output", at, "--engine", on, checkout=checkout).seconds for at, on in demos)
+        rows.append((checkout.name, ray, local, ray - local))
+    print_table(("Checkout", "Seconds of the demo on Ray", "In one process", "Ray's fixed cost"), rows)
 
 
 def main() -> None:
@@ -37,13 +35,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DEFAULT_DATA)
     parser.add_argument("--only", choices=parts, action="append")
+    parser.add_argument("--baseline", type=Path, action="append", default=[], help="a checkout of another commit")
     arguments = parser.parse_args()
-    rows = []
+    print(hardware())
     for name in arguments.only or parts:
         with tempfile.TemporaryDirectory() as output:
-            rows += parts[name](arguments.data / "beeradvocate/train.parquet", Path(output))
-    print(hardware())
-    print_table(("What", "Measured", "Result", "Target"), rows)
+            parts[name](arguments.data.resolve() / "beeradvocate", Path(output), [ROOT, *arguments.baseline])
 
 
 if __name__ == "__main__":

@@ -109,12 +109,12 @@ def _rank_users(
                 _transpose(boost, first_user, lanes, chunk, extra)
             used = chunk < boosted
             for lane in range(lanes):
-                entry, last = np.uint64(cursors[lane]), np.uint64(added_offsets[first_user + lane + 1])
-                while entry < last and added_items[entry] < chunk + BOOST_ROWS:
-                    extra[np.uint64(added_items[entry] - chunk), np.uint64(lane)] += added[entry]
-                    entry += np.uint64(1)
+                place, last = np.uint64(cursors[lane]), np.uint64(added_offsets[first_user + lane + 1])
+                while place < last and added_items[place] < chunk + BOOST_ROWS:
+                    extra[np.uint64(added_items[place] - chunk), np.uint64(lane)] += added[place]
+                    place += np.uint64(1)
                     used = True
-                cursors[lane] = entry
+                cursors[lane] = place
             for first in range(chunk, min(chunk + BOOST_ROWS, item_count), ROWS):
                 if not _score_tile(panel, items, offset, first, extra, first - chunk, thresholds, tile, hits):
                     continue

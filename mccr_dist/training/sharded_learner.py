@@ -34,6 +34,9 @@ _GPU_ROWS = 1 << 18
 class ShardedLearner(Learner):
     """`tables[name][role]` holds this rank's rows. The encoders hold all else, and that stays under DDP."""
 
+    _mean: Tensor
+    """What the vectors are centred on. Its gradient is shared out among all the rows."""
+
     def __init__(self, encoder: Encoder, job: Job, ranks: Ranks) -> None:
         self._blocks = RowBlocks(encoder.sizes.items, ranks)
         self.tables: dict[str, dict[str, Tensor]] = {}

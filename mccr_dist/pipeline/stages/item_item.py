@@ -65,7 +65,7 @@ def _carried(source: ModelStore, context: Context, info: ModelInfo, drift: float
 
 def _fit(context: Context, timed: bool) -> dict[str, str]:
     """A task for each model's correction, and then several for its rows. Returns the manifest's entries."""
-    given, parts, files = (context.graph, context.job.item_item, timed), task_count(context.graph), {}
+    given, parts, files = (context.graph, context.job.item_item, timed), task_count(context.graph), dict[str, str]()
     corrections = dict(zip(context.kept, context.engine.map(_correction, context.kept, *given), strict=True))
     rows = context.engine.map(_rows, [*itertools.product(context.kept, range(parts))], *given, corrections, parts)
     for which in context.kept:
