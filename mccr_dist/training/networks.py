@@ -12,7 +12,7 @@ import torch
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.errors import TrainingError
+from mccr_dist.errors import InputError, TrainingError
 from mccr_dist.evaluation.accuracy import accuracy_sums
 from mccr_dist.models.base import Fitted, Which
 from mccr_dist.models.comparators.network import Batch, NetworkModel
@@ -80,8 +80,11 @@ def train_network(job: Job, graph: GraphStore, kept: Collection[Which]) -> Fitte
     """Select a network on the validation rows, and refit it with them, by the rules of the `train` section.
 
     Raises:
+        InputError: The job asks for a correction that only the graph encoders' loss has.
         TrainingError: No training rating is liked, or the loss is not finite.
     """
+    if job.loss.popularity != "none":
+        raise InputError(f"loss.popularity needs a graph encoder, such as mf, and {job.model.encoder} is none.")
     with torch.random.fork_rng(devices=[]), torch_threads(job.train.threads), denormals_flushed():
         torch.default_generator.manual_seed(job.seed)
         started, progress = time.perf_counter(), Progress(job.train.max_steps)

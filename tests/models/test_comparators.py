@@ -1,5 +1,6 @@
 """What every network does, and what is particular to each comparator, against formulas on dense matrices."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -54,7 +55,7 @@ def made(graph):
 
 def scores_of(network, ratings, graph):
     """[users, items], as the lists would be ranked."""
-    scorer = network.scorer(network.stored(ratings), network.settings, graph.info)
+    scorer = pickle.loads(pickle.dumps(network.scorer(network.stored(ratings), network.settings, graph.info)))
     return torch.cat([scorer.score(UserBatch.of(graph, index, False)).dense() for index in range(graph.info.shards)])
 
 
@@ -107,6 +108,11 @@ def test_the_best_network_is_kept_and_refitted_as_the_train_section_says(graph, 
 def test_a_network_that_diverges_says_so(graph):
     with pytest.raises(TrainingError, match="not finite"):
         train_network(small_job({"model.encoder": "rel-mf", "train.learning_rate": 1e30}), graph, ("selected",))
+
+
+def test_a_network_refuses_a_correction_that_it_would_ignore(graph):
+    with pytest.raises(InputError, match="needs a graph encoder"):
+        train_network(small_job({"model.encoder": "neumf", "loss.popularity": "ipw"}), graph, ("selected",))
 
 
 def test_a_model_with_a_row_per_user_refuses_a_new_history(tmp_path):

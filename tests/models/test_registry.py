@@ -21,7 +21,6 @@ from tests.models.placement import GPU, Misplaced, StandInGpu
 
 FRAME = synthetic()
 NO_ALS = pytest.mark.skipif(find_spec("implicit") is None, reason="needs the als extra")
-MARKS = {"als": [NO_ALS]}
 CASES = {name: {"model.encoder": name} for name in MODELS} | {
     "paper": {"preset": "paper"},
     "debiased": {"preset": "debiased"},
@@ -39,14 +38,12 @@ CASES = {name: {"model.encoder": name} for name in MODELS} | {
 }
 
 
-def run_cases():
-    """Comparators that share one way of fitting are tried on a split by time through one of them."""
-    for name in MODELS:
-        by_time = ".comparators." not in MODELS[name] or name in ("dcf", "neumf")
-        yield from (pytest.param(name, kind, marks=MARKS.get(name, ())) for kind in ["random", "time"][: 1 + by_time])
+# Every comparator publishes in the test of devices. Here one stands for each way of fitting and of scoring.
+RUNS = [(name, kind) for name in MODELS if ".comparators." not in MODELS[name] for kind in ("random", "time")]
+RUNS += [("dcf", "time"), ("neumf", "time"), ("cfm", "random")]
 
 
-@pytest.mark.parametrize(("name", "kind"), list(run_cases()))
+@pytest.mark.parametrize(("name", "kind"), RUNS)
 def test_it_publishes_scores_longer_lists_and_refreshes(tmp_path, name, kind):
     result = published(tmp_path, FRAME, {"model.encoder": name, "split.kind": kind})
     assert_valid_lists(lists_of(result), FRAME, 10)
@@ -55,7 +52,9 @@ def test_it_publishes_scores_longer_lists_and_refreshes(tmp_path, name, kind):
     assert lists_of(mccr_dist.refresh(output=result.output, progress=False)).equals(lists_of(result))
 
 
-@pytest.mark.parametrize("case", [pytest.param(CASES[name], id=name, marks=MARKS.get(name, ())) for name in CASES])
+@pytest.mark.parametrize(
+    "case", [pytest.param(CASES[name], id=name, marks=[NO_ALS] * (name == "als")) for name in CASES]
+)
 def test_it_keeps_its_tensors_on_one_device(tmp_path, monkeypatch, case):
     def sampler(workers, name):
         return ThreadPoolExecutor(workers, name, initializer=StandInGpu().__enter__)
