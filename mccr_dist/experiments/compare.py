@@ -112,14 +112,9 @@ def baseline_job(base: Job, model: str) -> Job:
     """The job's ratings and filters, with another model as it comes and no dial turned."""
     settings = base.model_dump(mode="json")
     lists = {key: value for key, value in settings["lists"].items() if key not in DIALS}
+    covered = {"max_items": base.item_item.max_items} if base.item_item.max_items else {}
     return trial_job(
-        settings
-        | {
-            "lists": lists,
-            "named_lists": {},
-            "similar": {},
-            "model": {"encoder": model, "max_items": base.item_item.max_items},
-        }
+        settings | {"lists": lists, "named_lists": {}, "similar": {}, "model": {"encoder": model, **covered}}
     )
 
 

@@ -56,7 +56,8 @@ def brute_force(result, rows, case):
         raw += torch.cat([bias[:1], bias[:1] + bias[1:]])[:, None]
     if signal:
         head = liked[0, :, : signal.get("max_items")]
-        linear = head @ torch.from_numpy(plain.ease(head.numpy(), 5))
+        liked_together = head.T @ head > 0
+        linear = head @ (torch.from_numpy(plain.ease(head.numpy(), 5)) * liked_together)
         covered = raw[0, :, : head.shape[1]]
         standardised = (linear / linear.square().mean(1)[:, None].sqrt()).nan_to_num()
         covered += 0.7 * covered.std(1, correction=0)[:, None] * standardised
