@@ -24,8 +24,9 @@ def against_als(data: Path, output: Path, checkouts: list[Path]) -> None:
 def ray_cost(data: Path, output: Path, checkouts: list[Path]) -> None:
     rows = []
     for index, checkout in enumerate(checkouts):
-        demos = ((output / f"{index}-{turn}", engine) for turn, engine in enumerate(("local", "ray", "local")))
-        _, ray, local = (mccr("demo", "--output", at, "--engine", on, checkout=checkout).seconds for at, on in demos)
+        demos = ((output / f"{index}-{turn}", engine) for turn, engine in enumerate(("ray", "local") * 2))
+        # The first two compile the kernels.
+        *_, ray, local = (mccr("demo", "--output", at, "--engine", on, checkout=checkout).seconds for at, on in demos)
         rows.append((checkout.name, ray, local, ray - local))
     print_table(("Checkout", "Seconds of the demo on Ray", "In one process", "Ray's fixed cost"), rows)
 

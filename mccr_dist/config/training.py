@@ -65,6 +65,10 @@ class TrainSettings(Section):
     """The memory that one worker may use, for the estimate before training. By default its GPU's, or else its share
     of the machine's."""
 
+    def shards(self, items: int) -> bool:
+        """Whether the tables of so many items are too large for one process."""
+        return self.shard_above is not None and items > self.shard_above
+
 
 class CheckpointSettings(Section):
     """The parameter checkpoint service."""

@@ -23,6 +23,12 @@ class Engine(Protocol):
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         """`function(item, *shared)` for each item, in order. A task may run more than once."""
 
+    def aside(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, for work that is too large for the driver. It may itself call `map`.
+
+        The result's tensors may stay where they were made, and then only the tasks of `map` can read them.
+        """
+
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService: ...
 
     def train(self, task: "TrainingTask", stop: threading.Event) -> None:

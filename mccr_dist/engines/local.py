@@ -28,6 +28,10 @@ class LocalEngine:
     def map(function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         return (function(item, *shared) for item in items)
 
+    @staticmethod
+    def aside(function: Callable[..., T], *arguments: Any) -> T:
+        return function(*arguments)
+
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         return ParameterService(checkpoints, [Holder(checkpoints, self._job.checkpoints.keep)])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -27,19 +28,24 @@ class Dataset:
         with_validation: Whether the validation rows count.
         map: `map(function, items, *shared)` runs a task for each item on the engine.
         device: Where tasks keep their tensors.
+        aside: `aside(function, *arguments)` calls a function that holds whole tables; away from the driver, if need be.
     """
 
     graph: GraphStore
     with_validation: bool
     map: Callable[..., Iterator[Any]]
     device: str
+    aside: Callable[..., Any] = operator.call
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """The arrays to store for each of a run's models, and `notes` in JSON on how the fit went."""
+    """The arrays to store for each of a run's models, and `notes` in JSON on how the fit went.
 
-    weights: dict[Which, Arrays]
+    Arrays that are too large for the driver are given as a function that reads them.
+    """
+
+    weights: dict[Which, Arrays] | Callable[[], dict[Which, Arrays]]
     notes: dict[str, Any] = field(default_factory=dict)
 
 

@@ -1,7 +1,10 @@
 """What every stage is given."""
 
+import operator
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
@@ -46,8 +49,13 @@ class Context:
     def shards(self) -> range:
         return range(self.graph.info.shards)
 
+    @property
+    def aside(self) -> Callable[..., Any]:
+        """Calls a function that holds whole tables: on the driver, unless the catalogue is large enough to shard."""
+        return self.engine.aside if self.job.train.shards(self.graph.info.items) else operator.call
+
     def dataset(self, which: Which) -> Dataset:
-        return Dataset(self.graph, which == "final", self.engine.map, self.engine.task_device())
+        return Dataset(self.graph, which == "final", self.engine.map, self.engine.task_device(), self.aside)
 
     def warn(self, message: str) -> None:
         self.emit(Notice(message, warning=True))

@@ -42,13 +42,19 @@ def load_ranker(
     """The stored model that goes with `data`, ordering all items as `lists` asks."""
     which: Which = "final" if data.with_validation else "selected"
     ranker = replace(
-        plain_ranker(info.model.scorer(models.weights(which, info, service), data), data),
+        plain_ranker(data.aside(_stored_scorer, models, info, which, data, service), data),
         item_item=models.item_item(which, info),
         item_item_weight=info.item_item_weight,
         model_weight=info.model_weight,
         ratings=models.ratings(which, info),
     )
     return with_dials(ranker, info, data, lists or ListSettings())
+
+
+def _stored_scorer(
+    models: ModelStore, info: ModelInfo, which: Which, data: Dataset, service: ParameterService | None
+) -> Scorer:
+    return info.model.scorer(models.weights(which, info, service), data)
 
 
 def with_dials(ranker: Ranker, info: ModelInfo, data: Dataset, lists: ListSettings) -> Ranker:

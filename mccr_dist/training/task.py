@@ -33,7 +33,7 @@ def micro_batches(job: Job, shards: int) -> int:
 
 
 def shards_tables(job: Job, encoder: Encoder) -> bool:
-    return bool(encoder.shardable) and job.train.shard_above is not None and encoder.sizes.items > job.train.shard_above
+    return bool(encoder.shardable) and job.train.shards(encoder.sizes.items)
 
 
 def steps_per_pass(job: Job, shards: int) -> int:

@@ -17,6 +17,8 @@ from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import TrainingError
 from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.params.service import ParameterService
+from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays
@@ -137,7 +139,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
     assert not (tmp_path / "out/latest.json").exists()
 
 
-def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharded_tables(tmp_path):
+def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharded_tables(tmp_path, monkeypatch):
     site = {
         "split.kind": "auto",
         "items": synthesize_catalogue(80, 60, 3).to_pandas(),
@@ -147,7 +149,13 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharde
     }
     settings = settings_for(tmp_path, FRAME[~FRAME.item_id.isin(["i1", "i2", "i3"])], JOB, site)
     sharded = TWO_WORKERS | {"train": {"shard_above": 0}}
-    local, on_ray = (folder_of(api.run(settings, progress=False, **how)) for how in ({}, sharded))
+    local = folder_of(api.run(settings, progress=False))
+    with monkeypatch.context() as on_the_driver:  # which must never hold a whole table
+        on_the_driver.delattr(ParameterService, "pull")
+        on_the_driver.delattr(ModelStore, "weights")
+        on_ray = folder_of(api.run(settings, progress=False, **sharded))
+        refreshed = folder_of(api.refresh(output=settings["output"], progress=False))
+    pd.testing.assert_frame_equal(*(pd.read_parquet((run / "topn").uri) for run in (on_ray, refreshed)))
     one, two = (read_arrays(run / "model/final.safetensors") for run in (local, on_ray))
     assert "exposure.user_weights.bias" in one and "categories.weight" in one
     for name in one:

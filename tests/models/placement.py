@@ -33,7 +33,7 @@ class StandInGpu(TorchFunctionMode):
         ours = caller.startswith("mccr_dist") or caller == "torch.overrides"
         if name == "__get__" and ours and self.holds(args[0]):
             answers = {"device": GPU, "is_cuda": True}
-            return answers.get(function.__self__.__name__) or function(*args)
+            return answers.get(function.__self__.__name__) or self.place(function(*args))
         if name == "pin_memory":
             return args[0]
         if name in ("to", "cpu"):

@@ -1,29 +1,23 @@
 """The engine that runs tasks on Ray Data and training on Ray Train."""
 
 import itertools
-import logging
-import pickle
 import secrets
 import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import ray
-import ray.data
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory, usable_gpu_memory
 from mccr_dist.engines.ray import capacity
-from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
 from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
-from mccr_dist.engines.ray.gpu_tasks import holds_network, run_on_gpu
-from mccr_dist.engines.ray.sharing import share
+from mccr_dist.engines.ray.tasks import Tasks, configure_ray_data
 from mccr_dist.engines.ray.watchdog import require_alive, vital_processes, watchdog
 from mccr_dist.errors import InputError, MccrError
 from mccr_dist.monitoring.events import Emit
@@ -34,7 +28,6 @@ from mccr_dist.store import Location
 if TYPE_CHECKING:
     from mccr_dist.training.task import TrainingTask
 
-T = TypeVar("T")
 _NODE_ID = "ray.io/node-id"
 
 
@@ -46,35 +39,10 @@ class RayEngine:
         self._shortage, self._looked = Shortage(emit), 0.0
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         self._actors: list[Any] = []
+        tasks = Tasks(self.device() == "cuda", job.train.max_restarts, embedded, self._spread(1)[0])
+        self.map, self.aside = tasks.map, tasks.aside
         if len(Capacity.of_cluster(embedded).nodes) > 1:
             self._require_shared_paths()
-
-    def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
-        """One Ray Data row and task per item. The shared arguments go to the object store once.
-
-        Where training has GPUs, so do the tasks that are given a network.
-        """
-        if not items:
-            return
-        gpu = self.device() == "cuda" and holds_network(shared)
-        work = share((function, list(items), shared, gpu))
-        rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
-        results = rows.map_batches(
-            _run_items,
-            batch_size=1,
-            fn_args=([work],),
-            num_cpus=1,
-            num_gpus=int(gpu),
-            max_calls=0,  # by default, a process that had a GPU ends with its task
-            max_retries=self._job.train.max_restarts,
-            runtime_env=ray_env.runtime_env(self._embedded),
-        )
-        for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
-            for result in batch["result"]:
-                value = pickle.loads(result.as_buffer())
-                if isinstance(value, MccrError):
-                    raise value
-                yield value
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         self.close()
@@ -181,32 +149,9 @@ def _unseen(locations: dict[str, Location]) -> list[str]:
     ]
 
 
-def _run_on_cpu(function: Callable[..., Any], item: Any, shared: tuple[Any, ...]) -> bytes:
-    return pickle.dumps(function(item, *shared), pickle.HIGHEST_PROTOCOL)
-
-
-def _run_items(batch: dict[str, Any], references: list[Any]) -> Any:
-    import pyarrow as pa
-
-    function, items, shared, gpu = ray.get(references[0])
-    results = []  # pickled, in memory between the run's own processes
-    for index in batch["item"]:
-        try:
-            results.append((run_on_gpu if gpu else _run_on_cpu)(function, items[index], shared))
-        except MccrError as error:
-            results.append(pickle.dumps(error))
-    return pa.table({"result": pa.array(results, pa.large_binary())})
-
-
 @contextmanager
 def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
-    # `max_retries` has no named parameter yet, and without it Ray Data retries a dying task for ever.
-    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
-    context = ray.data.DataContext.get_current()
-    context.enable_progress_bars = context.print_on_execution_start = False
-    context.execution_options.preserve_order = True
-    for name in ("ray.data", "ray.train"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    configure_ray_data()
     engine = RayEngine(job, emit, embedded)
     vital = vital_processes(ray.get_runtime_context().get_node_id())
 

@@ -1,17 +1,17 @@
 """Tasks that score with a network do so on a GPU, although the driver, which builds the scorers, may have none."""
 
-import copy
-import dataclasses
 import io
 import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from mccr_dist.engines.ray.nested import parts_of, rebuilt
+
 
 def holds_network(value: Any) -> bool:
     """Whether there is a torch module among these dataclasses, lists, tuples and dicts."""
-    return "torch" in sys.modules and (_is_network(value) or any(map(holds_network, _parts(value).values())))
+    return "torch" in sys.modules and (_is_network(value) or any(map(holds_network, parts_of(value).values())))
 
 
 def run_on_gpu(function: Callable[..., Any], item: Any, shared: tuple[Any, ...]) -> bytes:
@@ -32,33 +32,15 @@ def _moved(value: Any, beside_network: bool, done: dict[int, Any]) -> Any:
     import torch
 
     if id(value) not in done:
-        parts = _parts(value)
+        parts = parts_of(value)
         if _is_network(value) or (beside_network and isinstance(value, torch.Tensor)):
             done[id(value)] = value.to("cuda")
         else:
             beside_network = beside_network or any(map(_is_network, parts.values()))
             moved = {key: _moved(part, beside_network, done) for key, part in parts.items()}
-            unchanged = all(moved[key] is part for key, part in parts.items())
-            done[id(value)] = value if unchanged else _rebuilt(value, moved)
+            done[id(value)] = rebuilt(value, moved)
     return done[id(value)]
 
 
 def _is_network(value: Any) -> bool:
     return isinstance(value, sys.modules["torch"].nn.Module)
-
-
-def _parts(value: Any) -> dict[Any, Any]:
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return value if isinstance(value, dict) else {}
-
-
-def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(parts.values())
-    if isinstance(value, dict):
-        return parts
-    vars(rebuilt := copy.copy(value)).update(parts)
-    return rebuilt

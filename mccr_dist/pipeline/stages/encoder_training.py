@@ -1,6 +1,8 @@
 """Training a graph encoder on the engine's workers, from new weights or from the published ones."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -9,16 +11,17 @@ from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import changed_keys
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError, MccrError
-from mccr_dist.models.base import Fitted, Model
+from mccr_dist.models.base import Fitted, Model, Which
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import model_of
-from mccr_dist.monitoring.events import Notice
+from mccr_dist.monitoring.events import Notice, ignore
 from mccr_dist.params.checkpoints import Checkpoints, select
+from mccr_dist.params.service import ParameterService
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.model_store import PREFIXES, ModelStore
 from mccr_dist.pipeline.run_state import stored_job
-from mccr_dist.store.formats import from_stored
+from mccr_dist.store.formats import Arrays, from_stored
 from mccr_dist.store.publishing import published
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.memory import GIB, require_memory
@@ -28,6 +31,7 @@ from mccr_dist.training.task import TrainingTask, micro_batches, shards_tables, 
 COLD_GROWTH = 1.25
 # A window's validation is noisy, and an early model that wins by luck would cut the refit short.
 TIMED_STEPS = 60
+_LOST = "The last checkpoint was lost. Run the same command with the same --run-id to resume."
 _NOT_BY_TIME = ("train.target_share", "train.batch_size", "train.hold_out", "model.item_bias", "model.bias_prior")
 
 
@@ -88,10 +92,17 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
         engine.train(TrainingTask(job, graph, service, begin), context.stop.requested)
     finally:
         context.stop.defers = False
-    last = service.newest(context.emit, tuple(PREFIXES[which] for which in context.kept))
-    if last is None or not (progress := from_stored(Progress, last.notes["progress"])).finished:
-        raise MccrError("The last checkpoint was lost. Run the same command with the same --run-id to resume.")
-    return Fitted({which: select(last.arrays, PREFIXES[which]) for which in context.kept}, asdict(progress))
+    notes = service.checkpoints.newest_notes()
+    if notes is None or not (progress := from_stored(Progress, notes["progress"])).finished:
+        raise MccrError(_LOST)
+    return Fitted(partial(_trained, service, progress.step, context.kept), asdict(progress))
+
+
+def _trained(service: ParameterService, version: int, kept: Sequence[Which]) -> dict[Which, Arrays]:
+    last = service.newest(ignore, tuple(PREFIXES[which] for which in kept))
+    if last is None or last.number != version:
+        raise MccrError(_LOST)
+    return {which: select(last.arrays, PREFIXES[which]) for which in kept}
 
 
 def warm_source(context: Context) -> ModelStore | None:
@@ -107,14 +118,18 @@ def warm_source(context: Context) -> ModelStore | None:
                 context.emit(Notice(f"starting cold, as is due {due}"))
                 return None
             if reason is None:
-                for which in PREFIXES:
-                    source.weights(which, source.info())
+                context.aside(_require_whole, source)
                 context.emit(Notice(f"warm start from run {run.id}"))
                 return source
     except (DamagedFile, InputError) as error:
         reason = str(error)
     context.warn(f"starting cold, not from the published model: {reason}")
     return None
+
+
+def _require_whole(source: ModelStore) -> None:
+    for which in PREFIXES:
+        source.weights(which, source.info())
 
 
 def _source_run(context: Context) -> RunFolder | None:

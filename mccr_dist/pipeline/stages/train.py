@@ -1,11 +1,13 @@
 """The train stage: the job's model, fitted or carried over, then the predicted ratings and the item-item model."""
 
+import operator
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from mccr_dist.errors import InputError
-from mccr_dist.models.base import Fitted
+from mccr_dist.models.base import Fitted, Which
 from mccr_dist.models.registry import model_of
 from mccr_dist.models.trending import best_half_life
 from mccr_dist.pipeline.context import Context
@@ -18,6 +20,9 @@ from mccr_dist.ranking.scorer import Scorer
 from mccr_dist.store.formats import from_stored
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.progress import Progress
+
+_Stored = tuple[dict[str, str], dict[str, Any]]
+"""The manifest's entries for the models' files, and the notes of their fit."""
 
 
 class _Fitting:
@@ -48,14 +53,11 @@ def train(context: Context) -> None:
     started = time.perf_counter()
     job, models, fitting = context.job, ModelStore(context.run), _Fitting(context)
     model = model_of(job.model)
-    fitted = (fitting.source and _carried_over(context, fitting.source)) or model.fit(fitting)
-    files: dict[str, str] = {}
-    for which in context.kept:
-        files |= models.write(which, fitted.weights.pop(which))
+    files, found = (fitting.source and _carried_over(context, fitting.source)) or _fitted(context, model.fit(fitting))
     if context.graph.info.valued:
         for which, ratings in zip(context.kept, fit_rating_models(context, context.kept), strict=True):
             files |= models.write(f"ratings-{which}", asdict(ratings))
-    notes = asdict(Progress(0)) | fitted.notes
+    notes = asdict(Progress(0)) | found
     if context.refreshes:
         notes["refreshed_from"] = context.refreshes
     info = ModelInfo(job.model.model_dump(mode="json"), files, notes["step"], 0, notes, 0)
@@ -67,14 +69,30 @@ def train(context: Context) -> None:
     models.commit(replace(info, seconds=time.perf_counter() - started))
 
 
-def _carried_over(context: Context, source: ModelStore) -> Fitted | None:
+def _fitted(context: Context, fitted: Fitted) -> _Stored:
+    store = context.aside if callable(fitted.weights) else operator.call
+    return store(_store, ModelStore(context.run), fitted), fitted.notes
+
+
+def _store(models: ModelStore, fitted: Fitted) -> dict[str, str]:
+    weights, files = fitted.weights() if callable(fitted.weights) else fitted.weights, dict[str, str]()
+    for which in list(weights):
+        files |= models.write(which, weights.pop(which))
+    return files
+
+
+def _carried_over(context: Context, source: ModelStore) -> _Stored | None:
     """The source's models on the new users and items, untrained; None where the model is simply fitted again."""
     if reason := incompatibility(source, context):
         raise InputError(f"The model of run {source.run.id} cannot be reused: {reason}. Train one with `mccr run`.")
-    info, weights = source.info(), {}
-    for which in context.kept:
-        moved = info.model.carried_over(source.weights(which, info), source.graph, context.graph, context.job.seed)
-        if moved is None:
-            return None
-        weights[which] = moved
-    return Fitted(weights, asdict(from_stored(Progress, info.training).carried_on()))
+    files = context.aside(_store_carried, source, ModelStore(context.run), context.kept, context.job.seed)
+    return (files, asdict(from_stored(Progress, source.info().training).carried_on())) if files else None
+
+
+def _store_carried(source: ModelStore, models: ModelStore, kept: Sequence[Which], seed: int) -> dict[str, str]:
+    info, files = source.info(), dict[str, str]()
+    for which in kept:
+        if (moved := info.model.carried_over(source.weights(which, info), source.graph, models.graph, seed)) is None:
+            return {}
+        files |= models.write(which, moved)
+    return files
