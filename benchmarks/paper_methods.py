@@ -20,11 +20,11 @@ def _penalised(name: str, variant: str, weakest: float) -> Method:
 
 
 _POPULARITY = Method("Popularity", "popularity")
-_OFF_THE_GRID = "loss.lambda1=0.2,loss.lambda2=4,loss.temperature=0.2,loss.criteria_weight=0.6"
-_MCCR = Method("MCCR", "mccr", ("", _OFF_THE_GRID))
-_PRESET_SCHEDULE = (
-    "train.batch_size=2048,train.learning_rate=0.003,loss.criteria_targets=null,"
-    "train.max_steps=600,train.validate_every=50,train.min_steps=200"
+_MCCR = Method(
+    "MCCR", "train.batch_size=2048,train.learning_rate=0.003", ("loss.temperature=0.3", "loss.temperature=0.2")
+)
+_UNCAPPED = (
+    "loss.criteria_targets=null,train.max_steps=20000,train.min_steps=20,train.patience=5,train.validation_users=5000"
 )
 MCCR_PAPER = (
     _POPULARITY,
@@ -48,7 +48,7 @@ MCCR_PAPER = (
     Method("DecRS", "decrs", base=_MCCR),
     Method("DCF", "dcf", base=_MCCR),
     *(Method(name, name, base=_MCCR) for name in ("mean-attention", "no-contrastive", "no-criteria", "mlp")),
-    Method("preset", _PRESET_SCHEDULE),
+    Method("preset", f"{_MCCR.variant},{_UNCAPPED}"),
 )
 
 _MF_BPR = _penalised("MF-BPR", "mf,bpr", 0.004)

@@ -44,7 +44,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "learning_rate": 3e-3,
             "averaging": 0,
             "max_steps": 20_000,
-            "validate_every": 50,
+            "validate_every": 20,
             "patience": 5,
             "refit_share": 0,
         },

@@ -113,6 +113,10 @@ class GraphInfo:
         return sum(self.shard_users)
 
     @property
+    def training_ratings(self) -> int:
+        return self.summary.get("training", sum(self.shard_ratings))
+
+    @property
     def shards(self) -> int:
         return len(self.shard_users)
 

@@ -129,7 +129,7 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
     sides = [(side, nodes) for side, nodes in zip((users, items), batch.contrasted, strict=True) if side.criteria]
     if settings.contrasts and sides:
         sizes, dim = encoder.sizes, encoder.settings.dim  # a comparator may append columns that are not contrasted
-        weight = settings.contrast(sizes.users + sizes.rated_items, sum(sizes.shard_ratings))
+        weight = settings.contrast(sizes.users + sizes.rated_items, sizes.training_ratings)
         total = sum(
             contrastive_loss(side.overall[nodes][:, :dim], view[nodes][:, :dim], settings.temperature).sum()
             for side, nodes in sides

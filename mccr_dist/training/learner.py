@@ -161,7 +161,7 @@ class Learner:
 def _penalty(name: str, settings: LossSettings, encoder: Encoder) -> float:
     """The weight of this parameter's sum of squares in the loss."""
     sizes = encoder.sizes
-    l2 = settings.penalty(sum(sizes.shard_ratings))
+    l2 = settings.penalty(sizes.training_ratings)
     if name.endswith("_bias") or not name.startswith(("tables.", "categories.")):
         return l2
     if encoder.timed:  # it sees few targets, and their number says how far the rows may be trusted

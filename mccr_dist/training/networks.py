@@ -35,7 +35,7 @@ class NetworkLearner:
     def __init__(self, job: Job, graph: GraphStore) -> None:
         self._job = job
         self.network = cast(NetworkModel, model_of(job.model)).network(job.model, graph.info)
-        l2, groups = job.loss.penalty(sum(graph.info.shard_ratings)), []
+        l2, groups = job.loss.penalty(graph.info.training_ratings), []
         for name, parameter in self.network.named_parameters():
             per_row = job.loss.row_l2 / len(parameter) if name.startswith("tables.") else 0
             groups.append({"params": [parameter], "weight_decay": 2 * (l2 + per_row)})

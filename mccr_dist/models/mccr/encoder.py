@@ -14,6 +14,10 @@ from mccr_dist.models.mccr.mixing import mix
 from mccr_dist.models.mccr.settings import MccrSettings
 from mccr_dist.models.ops.sparse import centred_rows
 
+NEIGHBOUR_GAIN = 6.0
+"""W of equation 6 starts as this multiple of the identity. A mean of neighbours is far shorter than a node's own
+vector, and from a random W the own vectors learn the training pairs by heart before the graph counts."""
+
 
 def _routes(settings: MccrSettings, criteria: int) -> dict[Side, Route]:
     views = 1 + criteria + settings.dislikes
@@ -53,6 +57,8 @@ class MccrEncoder(Encoder):
             self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
         attends = self.scored_criteria > 1 and settings.attention == "softmax"
         self.transforms = self.matrices(depth) if settings.transform else None
+        if self.transforms is not None and settings.normalisation == "mean":
+            nn.init.zeros_(self.transforms).detach().diagonal(dim1=1, dim2=2).fill_(NEIGHBOUR_GAIN)
         self.attention = self.matrices(depth, 2) if attends else None
         gated = views > 1 and settings.gates
         self.gates = nn.Parameter(torch.zeros(depth, views - 1, settings.dim)) if gated else None
