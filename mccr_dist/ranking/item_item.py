@@ -6,9 +6,11 @@ import numpy as np
 import scipy.sparse
 
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.jit import cached_jit
+from mccr_dist.jit import cached_fast_jit, cached_jit
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 from mccr_dist.store.formats import Arrays
+
+SHARPNESS = 1.7
 
 
 @dataclass(eq=False)
@@ -56,6 +58,14 @@ class ItemItem(Scorer):
         rows, columns = places[entries.row], places[entries.col]
         kept = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
         return ItemItem(scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size)))
+
+    def sharpened(self, vectors: np.ndarray) -> "ItemItem":
+        """With each pair's weight raised or lowered by the cosine of its items' `vectors`."""
+        weights = self.weights
+        factors = np.exp(SHARPNESS * _cosines(weights.indptr, weights.indices, vectors))
+        return ItemItem(
+            scipy.sparse.csr_matrix((weights.data * factors, weights.indices, weights.indptr), weights.shape)
+        )
 
     def _terms(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
         """The most items that each user's likes can reach."""
@@ -123,3 +133,20 @@ def _credit(
             if 0 <= item < covered:
                 places[item] = -1
     return credit
+
+
+@cached_fast_jit
+def _cosines(offsets: np.ndarray, columns: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """For each entry of a CSR matrix, that of its row's vector and its column's."""
+    cosines = np.empty(len(columns), np.float32)
+    for row in range(len(offsets) - 1):
+        own = vectors[row]
+        for entry in range(offsets[row], offsets[row + 1]):
+            other = vectors[columns[entry]]
+            dot = own_square = other_square = np.float32(1e-12)
+            for j in range(len(own)):
+                dot += own[j] * other[j]
+                own_square += own[j] * own[j]
+                other_square += other[j] * other[j]
+            cosines[entry] = dot / np.sqrt(own_square * other_square)
+    return cosines

@@ -29,7 +29,7 @@ class GcMcEncoder(LightGcnEncoder):
 
 
 class GcMc(GraphModel):
-    variant = (("loss.row_l2", 0.2),)
+    variant = (("loss.row_l2", 0.02),)
 
     def encoder(self, sizes: GraphInfo) -> Encoder:
         return GcMcEncoder(self.settings, sizes)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -12,7 +13,7 @@ from mccr_dist.config import Job
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError
-from mccr_dist.models.base import Which
+from mccr_dist.models.base import Dataset, Which
 from mccr_dist.models.item_item import Correction, Likes, fit_rows, task_count
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.pipeline.context import Context
@@ -20,9 +21,11 @@ from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.ranking.item_item import ItemItem
+from mccr_dist.ranking.ranker import Ranker
 
 # The weights of the model and of the item-item model that are tried, the usual pair first.
-WEIGHTS = [(1.0, weight) for weight in (0.75, 0, 0.1, 0.3, 2)]
+WEIGHTS = [(1.0, weight) for weight in (0.75, 0, 0.3, 2)]
+SHARPENED_WEIGHT = 0.5
 TIMED_WEIGHTS = [(own, weight) for own in (0.7, 0.35, 1.0) for weight in (0.5, 0, 1, 2)]
 DRIFT = "item_item_drift"
 """The key, among a model's training notes, of how far the ratings have moved since its item-item model was fitted."""
@@ -48,7 +51,7 @@ def blended(context: Context, info: ModelInfo, source: ModelStore | None) -> Mod
         context.warn(f"fitting the item-item signal anew, since the published one cannot be used: {error}")
     if job.item_item.enabled:
         info = replace(info, files=info.files | _fit(context, timed))
-    return _weighted(context, models, info, TIMED_WEIGHTS if timed else WEIGHTS)
+    return _weighted(context, models, info, timed)
 
 
 def _carried(source: ModelStore, context: Context, info: ModelInfo, drift: float) -> ModelInfo:
@@ -108,21 +111,60 @@ def _drift(source: ModelStore, graph: GraphStore, job: Job) -> float | None:
     return min(info.training.get(DRIFT, float("refreshed_from" in info.training)) + float(change), 1)
 
 
-def _weighted(context: Context, models: ModelStore, info: ModelInfo, pairs: list[tuple[float, float]]) -> ModelInfo:
+class _Blend(NamedTuple):
+    model_weight: float
+    item_item_weight: float
+    sharpened: bool = False
+
+
+def _weighted(context: Context, models: ModelStore, info: ModelInfo, timed: bool) -> ModelInfo:
     settings = context.job.item_item
+    blends = [_Blend(*pair) for pair in (TIMED_WEIGHTS if timed else WEIGHTS)]
     if not settings.enabled or settings.weight is not None:
-        pairs = list(dict.fromkeys((own, (settings.weight or 0) * settings.enabled) for own, _ in pairs))
-    usual = chosen = pairs[0]
-    if len(pairs) > 1:
-        data, most = context.dataset("selected"), context.job.train.validation_users
-        ranker = load_ranker(models, info, data, service=context.service)
-        rankers = {pair: replace(ranker, model_weight=pair[0], item_item_weight=pair[1]) for pair in pairs}
-        tallies = measure(rankers, data, most)
-        # Recall and NDCG at both cutoffs vote together, which is steadier than any one of them.
-        merit = {pair: tally.accuracy[:, 2:].prod() ** 0.25 for pair, tally in tallies.items()}
-        # Accuracy is flat near the best pair, so another must beat the usual one by more than the sample's noise.
-        noise = 0.5 / max(tallies[usual].users, 1) ** 0.5
-        best = max(merit, key=merit.__getitem__)
-        chosen = best if merit[best] > merit[usual] * (1 + noise) else usual
-        context.emit(Notice(f"model weight {chosen[0]:g} and item-item weight {chosen[1]:g}, chosen on validation"))
-    return replace(info, model_weight=chosen[0], item_item_weight=chosen[1])
+        blends = list(dict.fromkeys(_Blend(one[0], (settings.weight or 0) * settings.enabled) for one in blends))
+    elif not timed:
+        blends.append(_Blend(1.0, SHARPENED_WEIGHT, sharpened=True))
+    chosen = blends[0]
+    if len(blends) > 1:
+        chosen, item_item = _best(context, models, info, blends)
+        weights = f"model weight {chosen.model_weight:g} and item-item weight {chosen.item_item_weight:g}"
+        context.emit(Notice(f"{weights}{', sharpened' * chosen.sharpened}, chosen on validation"))
+        for which in context.kept if chosen.sharpened else ():
+            if which != "selected":
+                data = context.dataset(which)
+                item_item = _sharpened(load_ranker(models, info, data, service=context.service), data)
+            info = replace(info, files=info.files | models.write(f"item-item-{which}", item_item.arrays()))
+    return replace(info, model_weight=chosen.model_weight, item_item_weight=chosen.item_item_weight)
+
+
+def _best(context: Context, models: ModelStore, info: ModelInfo, blends: list[_Blend]) -> tuple[_Blend, Any]:
+    """The blend that does best on validation, with its item-item model. The first is the usual one."""
+    data, usual = context.dataset("selected"), blends[0]
+    ranker = load_ranker(models, info, data, service=context.service)
+    rankers = {
+        blend: replace(
+            ranker,
+            model_weight=blend.model_weight,
+            item_item_weight=blend.item_item_weight,
+            item_item=_sharpened(ranker, data) if blend.sharpened else ranker.item_item,
+        )
+        for blend in blends
+    }
+    tallies = measure(rankers, data, context.job.train.validation_users)
+    # Recall and NDCG at both cutoffs vote together, which is steadier than any one of them.
+    merit = {blend: tally.accuracy[:, 2:].prod() ** 0.25 for blend, tally in tallies.items()}
+    # Accuracy is flat near the best blend, so another must beat the usual one by more than the sample's noise.
+    noise = 0.5 / max(tallies[usual].users, 1) ** 0.5
+    best = max(merit, key=merit.__getitem__)
+    chosen = best if merit[best] > merit[usual] * (1 + noise) else usual
+    return chosen, rankers[chosen].item_item
+
+
+def _sharpened(ranker: Ranker, data: Dataset) -> ItemItem:
+    """In a task, since the driver may not have the vectors."""
+    return next(data.map(_sharpened_here, [None], ranker))
+
+
+def _sharpened_here(_: None, ranker: Ranker) -> ItemItem:
+    assert ranker.item_item is not None and ranker.model.item_vectors is not None
+    return ranker.item_item.sharpened(ranker.model.item_vectors.cpu().numpy())
