@@ -4,5 +4,3 @@
 input: data/Ratebeer.txt.gz
 output: out/rb-extended
 workers: 2
-item_item:
-  max_items: 12000 # the signal covers the most rated items; fitting holds 4 x this squared bytes

@@ -24,12 +24,27 @@ def _added(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 ADDED = dict(_added(Job()))
 """By dotted key, the value that behaves as the releases before the setting did."""
-CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
-    "split.kind": ("random", "auto"),
-    "model.layers": (2, None),
-    "item_item.max_items": (12_000, None),
-}
-"""By dotted key, the default of the first release and today's."""
+CHANGED_DEFAULTS: list[tuple[str, Any, Any]] = [
+    ("split.kind", "random", "auto"),
+    ("model.layers", 2, None),
+    ("item_item.max_items", 12_000, None),
+    ("item_item.item_power", 0.1, 0.3),
+    ("train.learning_rate", 0.02, 0.025),
+    ("train.min_steps", 60, 20),
+    ("train.validate_every", 15, None),
+    ("train.refit_share", 1, 0.25),
+    # Those of the paper preset.
+    ("model.layers", 4, 2),
+    ("loss.criteria_weight", 0.6, 1),
+    ("loss.contrastive_weight", 0.8, None),
+    ("loss.temperature", 0.2, 0.3),
+    ("loss.l2", 1e-5, None),
+    ("train.learning_rate", 1e-3, 3e-3),
+    ("train.validate_every", 100, 20),
+]
+"""A dotted key, its default in the first release, and today's."""
+CAME_WITH_THOSE = "train.shard_above"
+"""A stored job that has this key was written under today's defaults."""
 REMOVED: set[str] = set()
 """The dotted keys that are no longer read."""
 

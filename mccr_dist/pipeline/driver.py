@@ -86,6 +86,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
     run_state.require_publishable(run.output)
     inputs = run_state.Inputs.pinned(run, record) if record else run_state.Inputs.listed(job)
     if record:
+        job = run_state.as_begun(run, job)
         run_state.require_same_settings(run, job, whole=len(stages) == len(STAGES))
         if PREPARE in stages:
             inputs.require_unchanged(run, must_exist=PREPARE in todo)

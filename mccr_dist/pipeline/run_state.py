@@ -7,7 +7,7 @@ from typing import Any
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import changed_keys, under
 from mccr_dist.config.loading import flatten, known_settings, parse_job
-from mccr_dist.config.stored import ADDED, CHANGED_DEFAULTS, upgraded
+from mccr_dist.config.stored import ADDED, CAME_WITH_THOSE, CHANGED_DEFAULTS, upgraded
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
 from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
@@ -124,7 +124,7 @@ def create(run: RunFolder, job: Job, inputs: Inputs, refreshes: str | None) -> N
 def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
     """Refuse changed settings: any, for the `whole` job; else those of the stages that have begun."""
     begun = [stage for stage in STAGES if stage.is_done(run)] + [TRAIN] * bool((run / "checkpoints").children())
-    newer = _decided_by_upgrade(run, job)
+    newer = _added_since(run)
     changed = [
         change
         for key, change in changed_keys(stored_job(run), job).items()
@@ -137,13 +137,17 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
         )
 
 
-def _decided_by_upgrade(run: RunFolder, job: Job) -> set[str]:
-    """An upgrade between attempts is no change: neither a key that is new since, nor a default that is."""
+def as_begun(run: RunFolder, job: Job) -> Job:
+    """The job with the defaults that the run began under, where an upgrade has changed them since."""
     written, now = flatten(_written_settings(run)), flatten(job.model_dump(mode="json"))
-    if "split.before" in written:  # it came with those defaults
-        return {key for key in ADDED.keys() - written.keys() if ADDED[key] != {}}
-    defaults = {key for key, change in CHANGED_DEFAULTS.items() if (written.get(key), now.get(key)) == change}
-    return ADDED.keys() - written.keys() | defaults
+    kept = {key: old for key, old, new in CHANGED_DEFAULTS if (written.get(key), now.get(key)) == (old, new)}
+    return build_job(job.model_dump(mode="json"), kept) if kept and CAME_WITH_THOSE not in written else job
+
+
+def _added_since(run: RunFolder) -> set[str]:
+    """A setting that an upgrade has added between attempts is no change. An empty map is never written."""
+    written = flatten(_written_settings(run))
+    return {key for key in ADDED.keys() - written.keys() if ADDED[key] != {} or "split.before" not in written}
 
 
 def gather_metrics(job: Job, run: RunFolder) -> dict[str, Any]:

@@ -5,11 +5,17 @@ import pytest
 from scipy.sparse import csr_matrix
 
 from mccr_dist.config.model import ItemItemSettings
+from mccr_dist.engines.local import LocalEngine
 from mccr_dist.models import item_item
+from mccr_dist.models.base import Dataset
 from mccr_dist.models.item_item import Correction, Likes, fit_rows
+from mccr_dist.pipeline.model_store import ModelStore
+from mccr_dist.pipeline.scoring import load_ranker
+from mccr_dist.pipeline.stages import item_item as item_item_stage
 from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.ranking.scorer import UserBatch
 from tests import plain
+from tests.helpers import folder_of, published, synthetic
 
 ITEMS = 100  # fewer than the rank of the correction, which is then exact
 AS_EASE = {"l2": 5, "count_l2": 0, "user_power": 0, "item_power": 0, "neighbours": ITEMS}
@@ -80,3 +86,24 @@ def test_scores_are_the_likes_times_the_weights(covered):
 def test_the_first_releases_rows_of_one_length_are_read():
     stored = {"columns": np.array([[1, 2], [0, 0], [0, 1]], np.int32), "weights": np.float32([[1, 2], [3, 0], [4, 5]])}
     assert ItemItem.of(stored).weights.toarray().tolist() == [[0, 1, 2], [3, 0, 0], [4, 5, 0]]
+
+
+def test_sharpening_multiplies_a_weight_by_a_power_of_its_items_cosine():
+    vectors = np.random.default_rng(1).normal(size=(ITEMS, 5)).astype(np.float32)
+    units, weights = vectors / np.linalg.norm(vectors, axis=1, keepdims=True), fitted(neighbours=7)
+    expected = weights.toarray() * np.exp(1.7 * units @ units.T)
+    np.testing.assert_allclose(ItemItem(weights).sharpened(vectors).weights.toarray(), expected, atol=1e-5)
+
+
+def test_where_validation_prefers_sharpened_weights_each_model_stores_them_by_its_own_vectors(tmp_path, monkeypatch):
+    plain_run = published(tmp_path / "plain", synthetic(), {"item_item.weight": 0.5})
+    best = item_item_stage._best
+    monkeypatch.setattr(item_item_stage, "_best", lambda *given: best(*given[:3], given[3][::-1][:1]))
+    run = published(tmp_path / "sharpened", synthetic())
+    assert run.metrics["training"]["item_item_weight"] == 0.5
+    before, after = (ModelStore(folder_of(one)) for one in (plain_run, run))
+    for which in ("selected", "final"):
+        ranker = load_ranker(before, before.info(), Dataset(before.graph, which == "final", LocalEngine.map, "cpu"))
+        expected = ranker.item_item.sharpened(ranker.model.item_vectors.numpy()).weights
+        assert (expected != ranker.item_item.weights).nnz
+        assert not (expected != after.item_item(which, after.info()).weights).nnz

@@ -13,8 +13,8 @@ import yaml
 
 import mccr_dist
 from mccr_dist.config import build_job, stored
-from mccr_dist.config.loading import flatten
-from mccr_dist.pipeline.run_state import OPERATIONAL, require_same_settings, stored_job
+from mccr_dist.config.loading import flatten, merge
+from mccr_dist.pipeline.run_state import OPERATIONAL, as_begun, require_same_settings, stored_job
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder
 from tests.pipeline.support import Night, by_user
@@ -91,6 +91,20 @@ def test_its_unfinished_run_resumes_under_a_job_that_names_no_newer_setting(nigh
     require_same_settings(run, build_job(settings), whole=True)
     with pytest.raises(mccr_dist.InputError, match="seed was"):
         require_same_settings(run, build_job(settings, {"seed": 99}), whole=True)
+
+
+@pytest.mark.parametrize("preset", ["tuned", "paper"])
+def test_its_unfinished_run_keeps_the_defaults_that_it_began_with(night, preset):
+    file, run = night.path("second", "job.yaml"), RunFolder(Location.of(night.output), "second")
+    written, today = flatten(yaml.safe_load(file.read_text())), build_job({"preset": preset})
+    first = {
+        "tuned": {"train.learning_rate": 0.02, "train.refit_share": 1.0, "train.validate_every": 15},
+        "paper": {"train.learning_rate": 0.001, "model.layers": 4, "loss.contrastive_weight": 0.8, "loss.l2": 1e-5},
+    }[preset]
+    file.write_text(yaml.safe_dump(merge(written, first)))
+    assert flatten(as_begun(run, today).model_dump(mode="json")).items() >= first.items()
+    file.write_text(build_job({"preset": preset}, first).to_yaml())
+    assert as_begun(run, today) == today, "in a job of today's, those values were chosen"
 
 
 def test_every_setting_that_came_or_went_since_has_an_entry_in_config_stored():

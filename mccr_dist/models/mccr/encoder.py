@@ -57,7 +57,7 @@ class MccrEncoder(Encoder):
             self.tables["item_share"] = nn.Parameter(torch.ones(sizes.items), requires_grad=False)
         attends = self.scored_criteria > 1 and settings.attention == "softmax"
         self.transforms = self.matrices(depth) if settings.transform else None
-        if self.transforms is not None and settings.normalisation == "mean":
+        if self.transforms is not None and settings.normalisation == "mean" and settings.aggregator == "graph":
             nn.init.zeros_(self.transforms).detach().diagonal(dim1=1, dim2=2).fill_(NEIGHBOUR_GAIN)
         self.attention = self.matrices(depth, 2) if attends else None
         gated = views > 1 and settings.gates
