@@ -22,6 +22,8 @@ from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 # the item table, and sending it takes about as long as summing a shard.
 GROUPS = 64
 GROUP_SHARDS = 4
+MANY_ITEMS = 1_000_000
+"""Above this, shards share so few items that a larger group only makes a larger sum."""
 
 
 @dataclass(eq=False)
@@ -38,7 +40,8 @@ class EncoderScorer(Scorer):
     def of(cls, encoder: Encoder, data: Dataset) -> "EncoderScorer":
         """Propagate over the whole graph."""
         shards = data.graph.info.shards
-        groups = np.array_split(range(shards), min(math.ceil(shards / GROUP_SHARDS), GROUPS))
+        together = GROUP_SHARDS if encoder.sizes.items <= MANY_ITEMS else 1
+        groups = np.array_split(range(shards), min(math.ceil(shards / together), GROUPS))
         light = encoder.requires_grad_(False).without_tables()
 
         def total(sent: Sent) -> Tensor:
@@ -138,8 +141,10 @@ def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> 
 def _sum_group(
     shards: np.ndarray, graph: GraphStore, encoder: Encoder, sent: Sent, with_validation: bool
 ) -> tuple[Tensor, Tensor]:
-    """The items that hear from these shards, and their sums."""
+    """The items that these shards have rated, and their sums."""
+    rated = np.zeros(graph.info.items, bool)
+    for index in shards.tolist():
+        rated[graph.shard(index).item] = True
     edges = (ShardEdges(graph, index, encoder.wiring, with_validation) for index in shards.tolist())
-    sums = item_sums(encoder, edges, sent)
-    items = sums.any(2).any(0).nonzero()[:, 0]
-    return items, sums.index_select(1, items)
+    items = np.flatnonzero(rated)
+    return torch.from_numpy(items).to(device_of(encoder)), item_sums(encoder, edges, sent, items)

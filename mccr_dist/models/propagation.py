@@ -44,17 +44,21 @@ def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
 
 
 @torch.no_grad()
-def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent) -> Tensor:
-    """[views, items, d]: what these shards' users send the items at the layer after `sent`."""
-    device = device_of(encoder)
-    size = encoder.sizes.items
-    total = torch.zeros(encoder.wiring.routes["item"].views, size, encoder.message_width(), device=device)
+def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent, among: np.ndarray | None = None) -> Tensor:
+    """[views, items, d]: what these shards' users send the items at the layer after `sent`.
+
+    With `among`, the rising indices of all the items that they rated, there is a row for each of those alone.
+    """
+    device, size = device_of(encoder), encoder.sizes.items
+    height = size if among is None else len(among)
+    total = torch.zeros(encoder.wiring.routes["item"].views, height, encoder.message_width(), device=device)
     for edges in shards:
         messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
         rated = np.flatnonzero(np.bincount(edges.ends["item"])[:size])
         sums = to_device(edges.whole_hop("item", rated), device)(messages)
+        rows = torch.from_numpy(rated if among is None else np.searchsorted(among, rated)).to(device)
         for view, part in zip(total, sums, strict=True):
-            view.index_add_(0, torch.from_numpy(rated).to(device), part)
+            view.index_add_(0, rows, part)
     return total
 
 
