@@ -64,8 +64,8 @@ def test_the_trainers_helpers_have_the_names_by_which_they_are_left_out():
 
 
 def test_only_tasks_that_are_given_a_network_take_a_gpu(embedded_ray, monkeypatch):
+    monkeypatch.setattr("mccr_dist.engines.ray.engine.RayEngine.device", lambda self: "cuda")
     with open_engine(JOB, ignore) as engine:
-        monkeypatch.setattr(engine, "device", lambda: "cuda")
 
         class Staying(torch.nn.Module):
             def to(self, device):

@@ -139,6 +139,7 @@ def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
     assert not (tmp_path / "out/latest.json").exists()
 
 
+@pytest.mark.services
 def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharded_tables(tmp_path, monkeypatch):
     site = {
         "split.kind": "auto",

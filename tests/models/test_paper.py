@@ -11,7 +11,7 @@ from tests import plain
 from tests.helpers import VIEWS, small_job
 from tests.parts import ALONE, assert_close, compared, encoder_for, in_float64, maker_for, propagated
 
-USERS, ITEMS, RATINGS = 40, 30, 400
+USERS, ITEMS = 40, 30
 VARIANTS = {
     "as published": {},
     "mean for attention": {"model.attention": "mean"},
@@ -29,6 +29,19 @@ def paper_job(*layers):
     return small_job({"preset": "paper", "train.batch_size": 48}, chosen, *layers)
 
 
+def with_random_w(job, graph):
+    """W starts as a multiple of the identity, which would hide a transposed product."""
+    encoder, generator = encoder_for(job, graph), torch.Generator().manual_seed(0)
+    encoder.transforms.detach().uniform_(-0.6, 0.6, generator=generator)
+    return encoder
+
+
+def test_w_starts_as_six_times_the_identity_but_not_in_an_mlp(tiny):
+    graph, identity = tiny()[0], torch.eye(8).expand(4, 8, 8)
+    assert torch.equal(encoder_for(paper_job(), graph).transforms, 6 * identity)
+    assert encoder_for(paper_job({"model.aggregator": "mlp"}), graph).transforms.abs().max() < 1
+
+
 def likes(graph, rows, views=VIEWS):
     return plain.adjacency(rows, views, graph.info.users, graph.info.items)
 
@@ -37,7 +50,7 @@ def dense_embeddings(weights, liked, model):
     return plain.mccr(weights, liked, 4, attention=model.attention == "softmax", mlp=model.aggregator == "mlp")
 
 
-def dense_terms(weights, liked, batch, job):
+def dense_terms(weights, liked, batch, job, ratings):
     """Equations 10 to 14 on the batch's triples, but for the penalty on the parameters."""
     final = dense_embeddings(weights, liked, job.model)
     scores = functional.leaky_relu(final["user"] @ final["item"].mT, 0.01)
@@ -53,7 +66,7 @@ def dense_terms(weights, liked, batch, job):
     if len(liked) > 1:
         terms["criteria"] = 0.6 * torch.stack(bpr[1:]).mean()
     if len(liked) > 1 and job.loss.contrastive_weight != 0:
-        weight = job.loss.contrastive_weight or 0.8 * (USERS + ITEMS) / RATINGS  # the sum over nodes, per rating
+        weight = job.loss.contrastive_weight or 0.8 * (USERS + ITEMS) / ratings  # the sum over nodes, per rating
         sides = [
             final[side][:, batch.blocks.nodes[side][positions]]
             for side, positions in zip(plain.SIDES, batch.contrasted, strict=True)
@@ -68,10 +81,12 @@ def dense_terms(weights, liked, batch, job):
 @pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 def test_losses_and_gradients_equal_the_equations(tiny, changes):
     (graph, rows), job = tiny(), paper_job(changes)
-    encoder = encoder_for(job, graph)
+    encoder = with_random_w(job, graph)
     batch, weights = maker_for(job, graph, encoder).make(0, 0), in_float64(encoder)
     found = loss_terms(encoder, batch, job.loss)
-    expected = dense_terms(weights, likes(graph, rows, VIEWS if job.model.criteria else VIEWS[:1]), batch, job)
+    expected = dense_terms(
+        weights, likes(graph, rows, VIEWS if job.model.criteria else VIEWS[:1]), batch, job, len(rows)
+    )
 
     assert found.keys() == expected.keys()
     names, parameters = zip(*encoder.named_parameters(), strict=True)
@@ -89,7 +104,7 @@ def test_losses_and_gradients_equal_the_equations(tiny, changes):
 @pytest.mark.parametrize("shards", [1, 3])
 def test_batch_inference_equals_the_equations(tiny, shards):
     (graph, rows), job = tiny(shards), paper_job()
-    encoder = encoder_for(job, graph)
+    encoder = with_random_w(job, graph)
     expected = dense_embeddings(in_float64(encoder), likes(graph, rows), job.model)
     users, items = propagated(encoder, graph)
     assert_close(users, expected["user"])
@@ -106,10 +121,11 @@ def test_the_contrastive_loss_runs_over_the_nodes_of_the_batch(tiny):
         assert set(nodes) >= {node for ends in targets for node in ends[index].flatten().tolist()}
 
 
-@pytest.mark.parametrize("asked", [{"loss.l2": 0.01}, {"loss.lambda2": 0.01 * RATINGS}], ids=str)
-def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny, asked):
-    (graph, rows), job = tiny(), paper_job(asked)
-    encoder = encoder_for(job, graph)
+@pytest.mark.parametrize("key", ["l2", "lambda2"])
+def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny, key):
+    graph, rows = tiny()
+    job = paper_job({f"loss.{key}": 0.01 * (len(rows) if key == "lambda2" else 1)})
+    encoder = with_random_w(job, graph)
     maker, weights, learner = maker_for(job, graph, encoder), in_float64(encoder), Learner(encoder, job, ALONE)
     adam = torch.optim.Adam(weights.values(), 1e-3, betas=BETAS)
     for step in range(3):
@@ -117,7 +133,7 @@ def test_the_penalty_on_the_parameters_reaches_adam_as_weight_decay(tiny, asked)
         learner.step([batch], per_step=1, averaged=step)
         adam.zero_grad()
         penalty = 0.01 * sum(weight.square().sum() for weight in weights.values())
-        (sum(dense_terms(weights, likes(graph, rows), batch, job).values()) + penalty).backward()
+        (sum(dense_terms(weights, likes(graph, rows), batch, job, len(rows)).values()) + penalty).backward()
         adam.step()
     state = learner.state()
     for name, weight in weights.items():
