@@ -6,7 +6,7 @@ others. Only the items' side is stored: a user's is worked out from their rating
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class RatingModel(Scorer):
         scale: [4, views]: each column's mean, standard deviation, lowest and highest value.
         effects, factors: The items', [items, views] and [items, FACTORS].
         user_prior, noise, item_prior: [views, views], the covariances of the users' effects, of what is left
-            unexplained, and of the items' effects.
+            unexplained, and of the items' effects. Only fitting reads the last, so a stored model may lack it.
     """
 
     scale: np.ndarray
@@ -44,7 +44,7 @@ class RatingModel(Scorer):
     factors: np.ndarray
     user_prior: np.ndarray
     noise: np.ndarray
-    item_prior: np.ndarray
+    item_prior: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         effects, factors = self._users(users)

@@ -7,7 +7,9 @@ import pytest
 import mccr_dist
 from mccr_dist import Recommender
 from mccr_dist.data.splits import VALIDATION
+from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.ratings import synthesize
+from mccr_dist.store.formats import from_stored
 from tests.helpers import graph_of, lists_of, placed, published
 
 RNG = np.random.default_rng(0)
@@ -87,3 +89,8 @@ def test_a_user_whom_a_refresh_adds_gets_predictions_and_their_own_priorities(tm
     recommender = Recommender.load(result.output)
     own, usual = (recommender.criterion_importance(user) for user in ("harsh", "nobody"))
     assert sum(own.values()) == pytest.approx(1) and own["taste"] > 0.7 > usual["taste"]
+
+
+def test_a_stored_model_without_the_items_prior_opens():
+    stored = {name: np.eye(2) for name in ("scale", "effects", "factors", "user_prior", "noise")}
+    assert from_stored(RatingModel, stored).noise is stored["noise"]
