@@ -52,8 +52,10 @@ class Progress:
 
     def sync_is_due(self, settings: TrainSettings) -> bool:
         """Whether to validate and checkpoint now."""
-        if self.step >= self.phase_end or settings.validate_every:
-            return self.step >= self.phase_end or self.step % (settings.validate_every or 1) == 0
+        if self.step >= self.phase_end:
+            return True
+        if settings.validate_every:
+            return self.step % settings.validate_every == 0
         done, due = self.step - self.phase_start, FIRST_SYNC
         while due < done:
             due += 5 * max(due // 30, 1)
