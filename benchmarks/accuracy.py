@@ -10,7 +10,7 @@ from benchmarks.common import DEFAULT_DATA, print_table
 from benchmarks.jobs import score_on_test
 from mccr_dist import refresh, run
 from mccr_dist.config.loading import merge
-from mccr_dist.experiments.variants import variant_settings
+from mccr_dist.research.variants import variant_settings
 
 SETS = ["tripadvisor", "yahoo-movies", "ratebeer", "beeradvocate"]
 

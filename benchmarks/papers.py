@@ -20,9 +20,9 @@ from benchmarks.jobs import score_on_test
 from benchmarks.paper_methods import EXPERIMENTS, Method
 from mccr_dist.config import parse_overrides
 from mccr_dist.config.loading import merge, read_job_file
-from mccr_dist.experiments.trials import Workbench, open_workbench, trial_job
-from mccr_dist.experiments.variants import variant_settings
 from mccr_dist.monitoring.events import ignore
+from mccr_dist.research.trials import Workbench, open_workbench, trial_job
+from mccr_dist.research.variants import variant_settings
 
 
 @dataclass(frozen=True)

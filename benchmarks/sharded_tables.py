@@ -16,11 +16,11 @@ from benchmarks.scale import prepared
 from mccr_dist.config import build_job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.models.ops.device import denormals_flushed
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import Learner
 from mccr_dist.training.memory import reuse_freed_memory
-from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.sharded_learner import ShardedLearner
 
 CASES = [("rb_extended", 2, False), ("many_items", 1, False), *(("many_items", size, True) for size in (1, 2, 4))]

@@ -10,8 +10,8 @@ import pandas as pd
 from benchmarks import dated
 from benchmarks.common import hardware, print_table
 from mccr_dist import run
-from mccr_dist.experiments.backtest import score
 from mccr_dist.monitoring.events import Event, StageFinished, StageStarted
+from mccr_dist.research.backtest import score
 
 
 def night(ratings: pd.DataFrame, cut: int, span: int, output: Path, warm: bool) -> tuple[pd.Series, float, list[str]]:

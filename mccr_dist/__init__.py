@@ -1,13 +1,15 @@
 """Distributed trainer and nightly Top-N job for multi-criteria ratings."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from mccr_dist.errors import HeldBack, InputError, MccrError
+from mccr_dist.moved import MovedModules
 
 if TYPE_CHECKING:
     from mccr_dist.api import backtest, compare, refresh, run, run_stage, tune
-    from mccr_dist.pipeline.forgetting import forget
+    from mccr_dist.operations.forgetting import forget
     from mccr_dist.recommender import Recommender
 
 __all__ = [
@@ -24,8 +26,10 @@ __all__ = [
     "tune",
 ]
 
+sys.meta_path.insert(0, MovedModules())
+
 # Imported when first used, so that a command loads only what it needs.
-_MODULES = dict.fromkeys(__all__, "api") | {"Recommender": "recommender", "forget": "pipeline.forgetting"}
+_MODULES = dict.fromkeys(__all__, "api") | {"Recommender": "recommender", "forget": "operations.forgetting"}
 
 
 def __getattr__(name: str) -> Any:

@@ -13,16 +13,17 @@ from mccr_dist.monitoring.console import console_progress
 from mccr_dist.monitoring.events import Emit, Notice, StageName, ignore
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.driver import RunResult, execute
-from mccr_dist.pipeline.frame_inputs import frames_as_files
 from mccr_dist.pipeline.stage import STAGES, Stage
 from mccr_dist.store import Location
+from mccr_dist.store.frame_inputs import frames_as_files
+from mccr_dist.store.jobs import stored_job
 from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder, all_runs
 
 if TYPE_CHECKING:
-    from mccr_dist.experiments.backtest import Backtest
-    from mccr_dist.experiments.compare import Comparison
-    from mccr_dist.experiments.tune import Search
+    from mccr_dist.research.backtest import Backtest
+    from mccr_dist.research.compare import Comparison
+    from mccr_dist.research.tune import Search
 
 JobSource = Job | Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -127,7 +128,7 @@ def compare(
     Raises:
         InputError: The input or a variant is bad, or no user likes a validation item.
     """
-    from mccr_dist.experiments import compare
+    from mccr_dist.research import compare
 
     names = [variants] if isinstance(variants, str) else variants
     with _asking(job, settings) as asked, _watching(progress, {} if names else asked) as emit:
@@ -160,7 +161,7 @@ def tune(
         InputError: The input or the settings are bad, or `write` exists.
         MccrError: Every trial failed.
     """
-    from mccr_dist.experiments import tune
+    from mccr_dist.research import tune
 
     kept, file = [keep] if isinstance(keep, str) else keep, os.fspath(write) if write else None
     with _asking(job, settings) as asked, _watching(progress, asked) as emit:
@@ -199,8 +200,8 @@ def backtest(
         InputError: The ratings have no times, a night has nobody to score, or some lists cannot be read.
         MccrError: A system failed on some night.
     """
-    from mccr_dist.experiments import backtest
-    from mccr_dist.experiments.backtest_report import render_backtest
+    from mccr_dist.research import backtest
+    from mccr_dist.research.backtest_report import render_backtest
 
     plan = backtest.Plan(nights, days, cuts, [variants] if isinstance(variants, str) else variants, others or {}, ease)
     with _asking(job, settings) as asked, _watching(progress, asked) as emit:
@@ -226,7 +227,7 @@ def _output(asked: Mapping[str, Any]) -> Location:
 
 def _inherited(source: RunFolder, asked: Mapping[str, Any]) -> dict[str, Any]:
     """A stored run's settings, less those that held for that attempt only and those that a new preset decides."""
-    settings = run_state.stored_job(source).model_dump(mode="json")
+    settings = stored_job(source).model_dump(mode="json")
     dropped = ["run_id", "force", "address"]
     if not source.output.is_local:  # the run may have been copied here from another server
         settings = merge(settings, {"storage.endpoint_url": source.output.settings.endpoint_url})

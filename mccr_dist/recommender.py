@@ -26,7 +26,7 @@ from mccr_dist.store.publishing import require_published
 from mccr_dist.store.runs import RunFolder
 
 if TYPE_CHECKING:
-    from mccr_dist.pipeline.serving import Explanation, ServedModel
+    from mccr_dist.serving.model import Explanation, ServedModel
 
 
 class Recommender:
@@ -303,7 +303,7 @@ class Recommender:
 
     @cached_property
     def _model(self) -> "ServedModel":
-        from mccr_dist.pipeline.serving import ServedModel  # it imports torch, which stored lists do not need
+        from mccr_dist.serving.model import ServedModel  # it imports torch, which stored lists do not need
 
         return ServedModel(self._run)
 

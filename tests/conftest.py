@@ -10,6 +10,7 @@ os.environ.update(ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY, AWS_EC2_METADATA_
 # Read when torch is imported. Threads that spin while they wait starve the other processes of a test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("tests.helpers", "tests.parts")
+pytest_plugins = ["tests.nights"]
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Frontier
 from mccr_dist.models.propagation import embed_items, embed_users, item_sums
 from mccr_dist.models.registry import model_of
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.training.batches import BatchMaker
-from mccr_dist.training.ranks import Ranks
 
 ALONE = Ranks(torch.device("cpu"))
 UNLIMITED = {"train.user_fanout": None, "train.item_fanout": None}

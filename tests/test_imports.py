@@ -14,7 +14,7 @@ def test_no_files_import_each_other_in_a_circle():
 def test_checking_a_job_imports_neither_torch_nor_another_model():
     code = "import sys, mccr_dist.api; mccr_dist.api.build_job({'model.dim': 8}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "ray", "mccr_dist.models.lightgcn", "mccr_dist.models.comparators"} & set(loaded)
+    assert not {"torch", "ray", "mccr_dist.research"} & set(loaded)
 
 
 def test_the_cronjobs_command_keeps_its_name():

@@ -12,7 +12,7 @@ from mccr_dist.cli.tables import print_table
 from mccr_dist.errors import InputError, MccrError
 
 if TYPE_CHECKING:
-    from mccr_dist.experiments.compare import Row
+    from mccr_dist.research.compare import Row
 
 _DIGITS = {"recall@20": 4, "ndcg@20": 4, "recall@50": 4, "ndcg@50": 4, "arp@20": 1, "coverage@20": 3}
 _VARIANT = "A preset, a comparator, an ablation or key=value; or several, joined by commas. May be repeated."

@@ -11,6 +11,7 @@ from mccr_dist import columns
 from mccr_dist.cli import options
 from mccr_dist.cli.tables import print_table
 from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.operations.rollback import rollback as roll_back
 
 if TYPE_CHECKING:
     from mccr_dist.store import Location
@@ -101,10 +102,9 @@ def rollback(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Point latest.json at the run that was published before, or at the one named."""
-    from mccr_dist.pipeline.erasing import erase_forgotten
-    from mccr_dist.store import publishing
+    from mccr_dist.operations.erasing import erase_forgotten
 
-    print(f"Published run {publishing.rollback(_folder(output, endpoint_url), to, erase_forgotten).id}")
+    print(f"Published run {roll_back(_folder(output, endpoint_url), to, erase_forgotten).id}")
 
 
 def forget(
@@ -115,7 +115,7 @@ def forget(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Erase users from every kept run, and keep them out of later runs. This cannot be undone."""
-    from mccr_dist.pipeline import forgetting
+    from mccr_dist.operations import forgetting
     from mccr_dist.ratings import read_ids
 
     if not (user or users) or (more and not user):

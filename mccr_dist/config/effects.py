@@ -5,7 +5,7 @@ from typing import Any
 
 from mccr_dist.config.job import Job
 from mccr_dist.config.loading import build_job, flatten, merge
-from mccr_dist.models.registry import model_of
+from mccr_dist.config.registry import registered
 
 # Keys, and the values that another key must have for them to count.
 _NEEDS: dict[tuple[str, ...], tuple[str, tuple[Any, ...]]] = {
@@ -48,7 +48,7 @@ def ineffective(asked: Mapping[str, Any], job: Job) -> list[str]:
     given, own, name = flatten(merge(asked)), flatten(job.model_dump(mode="json")), job.model.encoder
     usual = build_job({"preset": job.preset, "model.encoder": name})
     moved = [key for key in changed_keys(usual, job) if key in given and key not in _ALWAYS]
-    unread = {"loss", "train", "item_item"} - set(model_of(job.model).sections)
+    unread = {"loss", "train", "item_item"} - set(registered(name).sections)
     causes = {
         f"model.encoder is {name}": [key for key in given if key.startswith("model.") and key not in own]
         + [key for key in moved if under(key, unread)],

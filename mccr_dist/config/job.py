@@ -11,10 +11,10 @@ from mccr_dist.config.data import GraphSettings, ItemSettings, SplitSettings
 from mccr_dist.config.input import InputSettings
 from mccr_dist.config.model import ItemItemSettings, LossSettings, ModelSettings
 from mccr_dist.config.monitoring import MonitoringSettings
+from mccr_dist.config.registry import model_settings
 from mccr_dist.config.serving import EvaluationSettings, ListSettings, SimilarSettings
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.training import CheckpointSettings, TrainSettings
-from mccr_dist.models.registry import model_settings
 
 RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 ListName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]

@@ -38,8 +38,8 @@ class LocalEngine:
     def train(self, task: "TrainingTask", stop: threading.Event) -> None:
         import torch
 
+        from mccr_dist.params.ranks import Ranks
         from mccr_dist.training.loop import Trainer
-        from mccr_dist.training.ranks import Ranks
 
         Trainer(task, Ranks(torch.device(self.device())), self._emit, stop.is_set).run()
 

@@ -16,17 +16,17 @@ from mccr_dist.errors import DamagedFile, HeldBack, InputError, RunTaken, Stoppe
 from mccr_dist.monitoring import events
 from mccr_dist.monitoring.events import Emit, Outcome
 from mccr_dist.monitoring.prometheus import exporter
+from mccr_dist.operations.erasing import erase_forgotten
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
-from mccr_dist.pipeline.erasing import erase_forgotten
 from mccr_dist.pipeline.filters import Filters, filters_of, require_rankable, require_rule_columns
-from mccr_dist.pipeline.forgetting import without_forgotten
-from mccr_dist.pipeline.reading import plan_reading
+from mccr_dist.pipeline.reading import plan_reading, without_forgotten
 from mccr_dist.pipeline.run_state import gather_metrics
 from mccr_dist.pipeline.stage import EVALUATE, PREPARE, PUBLISH, RECOMMEND, STAGES, TRAIN, Stage
 from mccr_dist.store import publishing
 from mccr_dist.store.forgotten import Forgotten
 from mccr_dist.store.formats import write_manifest
+from mccr_dist.store.jobs import store_job
 from mccr_dist.store.lease import leased
 from mccr_dist.store.runs import RunFolder, new_run_id
 
@@ -83,7 +83,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
             raise InputError(f"Run {run.id} has not been through {stage.name}. Run `mccr {stage.name}` first.")
 
     # Whatever can be refused early is, before a file is written or an engine starts.
-    run_state.require_publishable(run.output)
+    publishing.require_publishable(run.output)
     inputs = run_state.Inputs.pinned(run, record) if record else run_state.Inputs.listed(job)
     if record:
         job = run_state.as_begun(run, job)
@@ -113,7 +113,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
         if record is None:
             run_state.create(run, job, inputs, refreshes)
         elif todo != [PUBLISH]:
-            run_state.store_job(run, job)
+            store_job(run, job)
         emit(events.Notice(f"{'resuming' if record else 'starting'} run {run.id} in {run.output}"))
         local = LocalEngine(job, emit)
         context = Context(job, run, graph, local, emit, stop, reading=reading, refreshes=refreshes)

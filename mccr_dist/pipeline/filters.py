@@ -17,7 +17,7 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import model_of
-from mccr_dist.pipeline.erasing import is_forgotten
+from mccr_dist.operations.erasing import is_forgotten
 from mccr_dist.ratings import read_ids
 from mccr_dist.store import Location
 from mccr_dist.store.forgotten import Forgotten

@@ -6,7 +6,7 @@ import numpy as np
 
 from mccr_dist.config import Job
 from mccr_dist.models.base import Dataset
-from mccr_dist.pipeline.model_store import ModelInfo
+from mccr_dist.models.store import ModelInfo
 from mccr_dist.pipeline.scoring import with_dials
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.rules import Caps, NewItems

@@ -1,6 +1,6 @@
 """How a run's input will be read, settled before an engine starts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -8,9 +8,12 @@ from mccr_dist import columns, ratings
 from mccr_dist.config import Job
 from mccr_dist.config.data import Threshold
 from mccr_dist.data.catalogue import require_columns
+from mccr_dist.engines.base import Engine
 from mccr_dist.errors import InputError
+from mccr_dist.operations.erasing import is_forgotten
 from mccr_dist.pipeline.filters import require_rule_columns
 from mccr_dist.store import Location, SourceFile
+from mccr_dist.store.forgotten import Forgotten
 from mccr_dist.store.id_types import from_text
 
 
@@ -51,3 +54,19 @@ def _catalogue(job: Job, plan: ratings.ReadPlan) -> pa.Table | None:
             f"The item ids of the ratings are {plan.item_type}, and some in the catalogue are not ({error})."
         ) from None
     return catalogue
+
+
+def without_forgotten(reading: Reading, forgotten: Forgotten, engine: Engine) -> tuple[Reading, int]:
+    """How to read the input so that it drops the forgotten users, and how many of them it holds.
+
+    Only their hashes are known, so this reads the input once to find their ids.
+    """
+    plan = reading.plan
+    ids = sorted(set().union(*engine.map(_forgotten_in, plan.pieces, plan, forgotten)))
+    settings = plan.settings.model_copy(update={"drop_users": [*plan.settings.drop_users, *ids]})
+    return replace(reading, plan=replace(plan, settings=settings)), len(ids)
+
+
+def _forgotten_in(piece: ratings.Piece, plan: ratings.ReadPlan, forgotten: Forgotten) -> set[str]:
+    batches = (batch.table[columns.USER].unique() for batch in ratings.read_piece(plan, piece))
+    return {user for ids in batches for user in ids.filter(is_forgotten(ids, forgotten)).to_pylist()}

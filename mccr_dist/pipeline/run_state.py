@@ -1,18 +1,18 @@
 """Starting a run or taking one up again: its settings are fixed and its input files pinned when it first starts."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import changed_keys, under
-from mccr_dist.config.loading import flatten, known_settings, parse_job
-from mccr_dist.config.stored import ADDED, CAME_WITH_THOSE, CHANGED_DEFAULTS, upgraded
-from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.config.loading import flatten
+from mccr_dist.config.stored import ADDED, CAME_WITH_THOSE, CHANGED_DEFAULTS
+from mccr_dist.errors import InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
 from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
-from mccr_dist.store.formats import FORMAT, read_manifest, write_manifest
-from mccr_dist.store.publishing import last_pointer, read_pointer
+from mccr_dist.store.formats import read_manifest, write_manifest
+from mccr_dist.store.jobs import store_job, stored_job, written_settings
+from mccr_dist.store.publishing import last_pointer
 from mccr_dist.store.runs import RunFolder, now
 
 # Settings that say where and how a run executes, or whether it is published. They may differ between attempts.
@@ -71,38 +71,10 @@ def output_of(job: Job) -> Location:
     return output
 
 
-def require_publishable(output: Location) -> None:
-    """Refuse a `latest.json` of another program or a later release. One that is cut short will be replaced."""
-    with suppress(DamagedFile):
-        read_pointer(output)
-
-
 def awaits_publishing(run: RunFolder) -> bool:
     """Whether the run may yet be published: it is not now, and no run that started later is."""
     pointer = last_pointer(run.output)
     return not pointer or (pointer["run"] != run.id and pointer["started"] <= (run.record() or {}).get("started", ""))
-
-
-def stored_settings(run: RunFolder) -> dict[str, Any]:
-    """A run's settings in today's keys. Those that only a later release knows are left out."""
-    return known_settings(upgraded(_written_settings(run)))
-
-
-def _written_settings(run: RunFolder) -> dict[str, Any]:
-    try:
-        return parse_job((run / "job.yaml").read_bytes(), str(run / "job.yaml"))
-    except FileNotFoundError as error:
-        raise DamagedFile(f"{run / 'job.yaml'} is missing. Restore it, or start a new run.") from error
-
-
-def stored_job(run: RunFolder) -> Job:
-    return build_job(stored_settings(run))
-
-
-def store_job(run: RunFolder, job: Job) -> None:
-    """Without the run id and `force`, so that the file starts a new, checked run where it is used as a job file."""
-    reusable = job.model_copy(update={"run_id": None, "force": False})
-    (run / "job.yaml").write_bytes(f"# mccr-dist job, format {FORMAT}\n{reusable.to_yaml()}".encode())
 
 
 def resolved(job: Job, run_id: str) -> Job:
@@ -139,14 +111,14 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
 
 def as_begun(run: RunFolder, job: Job) -> Job:
     """The job with the defaults that the run began under, where an upgrade has changed them since."""
-    written, now = flatten(_written_settings(run)), flatten(job.model_dump(mode="json"))
+    written, now = flatten(written_settings(run)), flatten(job.model_dump(mode="json"))
     kept = {key: old for key, old, new in CHANGED_DEFAULTS if (written.get(key), now.get(key)) == (old, new)}
     return build_job(job.model_dump(mode="json"), kept) if kept and CAME_WITH_THOSE not in written else job
 
 
 def _added_since(run: RunFolder) -> set[str]:
     """A setting that an upgrade has added between attempts is no change. An empty map is never written."""
-    written = flatten(_written_settings(run))
+    written = flatten(written_settings(run))
     return {key for key in ADDED.keys() - written.keys() if ADDED[key] != {} or "split.before" not in written}
 
 
@@ -166,7 +138,7 @@ def review_refresh(job: Job, source: RunFolder) -> list[str]:
     changed = changed_keys(stored_job(source), job)
     if key := job.split_change(stored_job(source)) or next((key for key in changed if key.startswith("model.")), None):
         raise InputError(f"A refresh keeps the published run's {key}. Leave it unset, or train with `mccr run`.")
-    newer = ADDED.keys() - flatten(_written_settings(source)).keys()
+    newer = ADDED.keys() - flatten(written_settings(source)).keys()
     unused = [key for key in changed if under(key, ("loss", "train")) and not under(key, (*OPERATIONAL, *newer))]
     return [f"no effect, since a refresh does not train: {', '.join(unused)}"] if unused else []
 

@@ -15,9 +15,9 @@ from mccr_dist.evaluation.satisfaction import Verdicts
 from mccr_dist.evaluation.tally import CUTOFFS, ListTally
 from mccr_dist.models.base import Dataset, Which
 from mccr_dist.models.rating_prediction import RatingModel
+from mccr_dist.models.store import ModelInfo, ModelStore
 from mccr_dist.models.trending import recent_likes
 from mccr_dist.params.service import ParameterService
-from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import OffsetScorer, Scorer, UserBatch
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from mccr_dist.config.serving import DIALS
 from mccr_dist.monitoring.events import StageName
-from mccr_dist.store.runs import RunFolder
+from mccr_dist.store.runs import GRAPH_FILES, LIST_FILES, RunFolder
 
 Json = dict[str, Any]
 
@@ -62,9 +62,7 @@ def _training_metrics(model: Json) -> Json:
 PREPARE = Stage(
     "prepare",
     ("input", "items", "seed", "split", "graph"),
-    r"""rejected/part-[\d-]+\.parquet | scratch/[a-z]+-[\d-]+\.parquet
-    | graph/(manifest\.json | (items|catalogue|categories)\.parquet | users-\d+\.parquet
-        | [a-z]+(-\d+)?\.safetensors)""",
+    GRAPH_FILES,
     "graph/manifest.json",
     _input_metrics,
 )
@@ -86,8 +84,7 @@ EVALUATE = Stage(
 RECOMMEND = Stage(
     "recommend",
     ("top_n", "lists", "similar"),
-    r"""(topn | similar | lists/[\w-]+)/(part-\d+\.parquet | _manifest\.json)
-    | (lists/[\w-]+/_)?(fallback\.parquet | candidates\.safetensors)""",
+    LIST_FILES,
     "topn/_manifest.json",
     lambda lists: {"lists": {name: value for name, value in lists.items() if name != "files"}},
 )

@@ -1,4 +1,4 @@
-"""`latest.json`: moving it forward, moving it back, and removing the runs that it no longer needs."""
+"""`latest.json`: reading it, and pointing it at a run whose lists are whole."""
 
 import json
 import logging
@@ -12,7 +12,7 @@ from typing import Any
 from mccr_dist.errors import DamagedFile, HeldBack, InputError, MccrError
 from mccr_dist.store.forgotten import Forgotten
 from mccr_dist.store.formats import FORMAT, checked_manifest, read_manifest, require_intact
-from mccr_dist.store.lease import ABANDONED_SECONDS, DRIVER, ERASER, state_of
+from mccr_dist.store.lease import state_of
 from mccr_dist.store.location import Location, to_json
 from mccr_dist.store.runs import RunFolder, all_runs, now
 
@@ -90,56 +90,14 @@ def publish(run: RunFolder) -> None:
 
     def history(current: Pointer | None, started: str) -> Pointer:
         require_not_older(run, started, current)
-        return {"history": _names(current)}
+        return {"history": published_names(current)}
 
     require_whole(run)
-    _point(run, history)
+    point_at(run, history)
 
 
-def rollback(output: Location, to: str | None = None, erase: Callable[[RunFolder], object] | None = None) -> RunFolder:
-    """Point at a given run, or at the last whole one that was published before. Repeating it goes further back.
-
-    `erase` is first given the run, to take forgotten users out of it.
-    """
-
-    def whole(name: str) -> RunFolder:
-        run = RunFolder(output, name)
-        if erase and run.owns(run.root) and run.lists_manifest():
-            erase(run)
-        require_whole(run)
-        return run
-
-    run = _earlier(output, whole) if to is None else whole(to.rstrip("/"))
-
-    def history(current: Pointer | None, started: str) -> Pointer:
-        names = _names(current)
-        place = names.index(run.id) if run.id in names else None
-        undone = names[:place] if place is not None else names[: bool(current and current["started"] > started)]
-        earlier = names if place is None else names[place + 1 :]
-        return {"history": earlier, "rolled_back": dict.fromkeys(undone, now())}
-
-    replaced = _point(run, history)
-    if run.lists_manifest() is None:  # see `withdraw`
-        if replaced:
-            _point(RunFolder(output, replaced["run"]), lambda current, started: replaced)
-        raise InputError(
-            f"Retention has just removed run {run.id}, so nothing was rolled back. See `mccr runs {output}`."
-        )
-    return run
-
-
-def _earlier(output: Location, whole: Callable[[str], RunFolder]) -> RunFolder:
-    require_published(output)
-    for name in _names(read_pointer(output))[1:]:
-        try:
-            if RunFolder(output, name).lists_manifest():
-                return whole(name)
-        except (DamagedFile, InputError) as error:
-            log.warning("run %s is passed over: %s", name, error)
-    raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")
-
-
-def _names(pointer: Pointer | None) -> list[str]:
+def published_names(pointer: Pointer | None) -> list[str]:
+    """The published run, and then those before it, newest first."""
     return [pointer["run"], *pointer["history"]] if pointer else []
 
 
@@ -172,7 +130,7 @@ def _counts(lists: dict[str, Any]) -> Pointer:
     return {"top_n": lists["top_n"], "users": lists["users"] - lists.get("without_items", 0), "rows": lists["rows"]}
 
 
-def _point(run: RunFolder, history: Callable[[Pointer | None, str], Pointer]) -> Pointer | None:
+def point_at(run: RunFolder, history: Callable[[Pointer | None, str], Pointer]) -> Pointer | None:
     """`history` gives the new pointer's `history`, and the runs that it newly marks as `rolled_back`.
 
     Returns the pointer to another run that this replaced.
@@ -227,20 +185,6 @@ def recount(run: RunFolder) -> None:
             location.update(change)
 
 
-def remove_old_runs(output: Location, keep: int, files: str) -> list[str]:
-    """Keep the newest runs, the published one, the one before it and those in progress. Returns the ids removed."""
-    removed = []
-    for run in all_runs(output)[:-keep]:
-        if not (names := _names(read_pointer(output))):
-            break
-        before = next((name for name in names[1:] if RunFolder(output, name).list_folders()), None)
-        busy = any(state_of(run, ABANDONED_SECONDS, lease) == "running" for lease in (DRIVER, ERASER))
-        if run.id not in (names[0], before) and not busy and run.owns(run.root) and withdraw(run):
-            run.remove(files)
-            removed.append(run.id)
-    return removed
-
-
 def withdraw(run: RunFolder) -> bool:
     """Remove the manifest of a run's lists, unless a rollback has just published them.
 
@@ -255,7 +199,7 @@ def withdraw(run: RunFolder) -> bool:
     if not run.owns(manifest):
         return False
     manifest.remove()
-    if _names(last_pointer(run.output))[:1] == [run.id]:
+    if published_names(last_pointer(run.output))[:1] == [run.id]:
         manifest.write_bytes(content)
         return False
     return True
@@ -265,3 +209,9 @@ def published_time(output: Location) -> float | None:
     """When `latest.json` was last moved, in Unix seconds."""
     pointer = read_pointer(output)
     return datetime.fromisoformat(pointer["published"]).timestamp() if pointer else None
+
+
+def require_publishable(output: Location) -> None:
+    """Refuse a `latest.json` of another program or a later release. One that is cut short will be replaced."""
+    with suppress(DamagedFile):
+        read_pointer(output)

@@ -10,6 +10,12 @@ from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.store.formats import read_manifest
 from mccr_dist.store.location import Location
 
+# Verbose patterns of what the prepare and the recommend stage write, which is all that can name a user.
+GRAPH_FILES = r"""rejected/part-[\d-]+\.parquet | scratch/[a-z]+-[\d-]+\.parquet
+    | graph/(manifest\.json | (items|catalogue|categories)\.parquet | users-\d+\.parquet
+        | [a-z]+(-\d+)?\.safetensors)"""
+LIST_FILES = r"""(topn | similar | lists/[\w-]+)/(part-\d+\.parquet | _manifest\.json)
+    | (lists/[\w-]+/_)?(fallback\.parquet | candidates\.safetensors)"""
 # What a run writes outside any stage, and writes that were cut off.
 PARTIAL_FILES = r"(.*/)?\..*\.[0-9a-f]{8}\.partial"
 _OWN_FILES = rf"""(run|status|published|erasing|erased)\.json | job\.yaml | \.(status|erasing)\.json\.lock

@@ -9,8 +9,8 @@ from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.losses import MicroBatch
 from mccr_dist.models.ops.device import to_device
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.training.batches import BatchMaker
-from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 from mccr_dist.training.timed_batches import TimedBatchMaker
 

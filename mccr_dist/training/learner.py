@@ -14,11 +14,11 @@ from mccr_dist.config import Job
 from mccr_dist.config.model import LossSettings
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.losses import MicroBatch, loss_terms
+from mccr_dist.params.adam import adam_step
 from mccr_dist.params.checkpoints import Version
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.params.service import ParameterService, Pusher
 from mccr_dist.store.formats import Arrays
-from mccr_dist.training.adam import adam_step
-from mccr_dist.training.ranks import Ranks
 
 TERMS = ("overall", "criteria", "contrastive")
 

@@ -12,13 +12,13 @@ import torch
 from mccr_dist.errors import Stopped, TrainingError
 from mccr_dist.models.ops.device import denormals_flushed, torch_threads
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.params.service import unless_damaged
 from mccr_dist.store.formats import from_stored
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.ranks import Ranks
 from mccr_dist.training.sharded_learner import ShardedLearner
 from mccr_dist.training.task import TrainingTask, shards_tables
 from mccr_dist.training.validation import validate

@@ -16,13 +16,13 @@ from torch import Tensor
 from mccr_dist.config import Job
 from mccr_dist.models.encoder import Encoder, ItemRows
 from mccr_dist.models.losses import MicroBatch
+from mccr_dist.params.adam import MOMENTS
 from mccr_dist.params.checkpoints import Part, Version
+from mccr_dist.params.ranks import Ranks
+from mccr_dist.params.row_exchange import RowBlocks, RowExchange
 from mccr_dist.params.service import ParameterService, Pusher
 from mccr_dist.store.formats import Arrays
-from mccr_dist.training.adam import MOMENTS
 from mccr_dist.training.learner import Learner
-from mccr_dist.training.ranks import Ranks
-from mccr_dist.training.row_exchange import RowBlocks, RowExchange
 from mccr_dist.training.task import VALIDATED_ITEMS
 
 _MOMENT_ROLES = [f"adam/{kind}" for kind in MOMENTS]

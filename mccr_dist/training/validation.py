@@ -11,8 +11,8 @@ from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.encoder_scorer import EncoderScorer, exposure_now
 from mccr_dist.models.propagation import embed_items, embed_users, item_sums
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.ranking.scorer import UserBatch, combine
-from mccr_dist.training.ranks import Ranks
 
 CUTOFF = 20
 

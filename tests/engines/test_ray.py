@@ -15,10 +15,10 @@ from mccr_dist.engines.ray.cluster import connected
 from mccr_dist.engines.ray.sharing import share
 from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import TrainingError
+from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import CheckpointWritten, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.params.service import ParameterService
-from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays

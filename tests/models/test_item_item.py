@@ -9,7 +9,7 @@ from mccr_dist.engines.local import LocalEngine
 from mccr_dist.models import item_item
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.item_item import Correction, Likes, fit_rows
-from mccr_dist.pipeline.model_store import ModelStore
+from mccr_dist.models.store import ModelStore
 from mccr_dist.pipeline.scoring import load_ranker
 from mccr_dist.pipeline.stages import item_item as item_item_stage
 from mccr_dist.ranking.item_item import ItemItem

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from mccr_dist.models.losses import loss_terms
-from mccr_dist.training.adam import BETAS
+from mccr_dist.params.adam import BETAS
 from mccr_dist.training.learner import Learner
 from tests import plain
 from tests.helpers import VIEWS, small_job

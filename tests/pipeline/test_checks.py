@@ -11,8 +11,8 @@ from mccr_dist.config.checks import CheckSettings
 from mccr_dist.config.loading import merge
 from mccr_dist.errors import HeldBack
 from mccr_dist.evaluation.checks import CHECKS, list_faults, run_checks
+from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import StageStarted
-from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ratings.synth import synthesize
 from mccr_dist.store import Location

@@ -14,8 +14,9 @@ import yaml
 import mccr_dist
 from mccr_dist.config import build_job, stored
 from mccr_dist.config.loading import flatten, merge
-from mccr_dist.pipeline.run_state import OPERATIONAL, as_begun, require_same_settings, stored_job
+from mccr_dist.pipeline.run_state import OPERATIONAL, as_begun, require_same_settings
 from mccr_dist.store import Location
+from mccr_dist.store.jobs import stored_job
 from mccr_dist.store.runs import RunFolder
 from tests.pipeline.support import Night, by_user
 

@@ -12,8 +12,8 @@ from mccr_dist.config import build_job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.splits import TRAINING, VALIDATION
 from mccr_dist.errors import InputError, Stopped
+from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import StageStarted, StepDone
-from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder

@@ -3,14 +3,14 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tests.pipeline.test_forgetting import EXPORT, USER, holders, others
 
 from mccr_dist.errors import DamagedFile
-from mccr_dist.pipeline.erasing import erase_forgotten
-from mccr_dist.pipeline.forgetting import forget
+from mccr_dist.operations.erasing import erase_forgotten
+from mccr_dist.operations.forgetting import forget
+from mccr_dist.operations.rollback import rollback
 from mccr_dist.store import Location
-from mccr_dist.store.publishing import rollback
 from tests.pipeline.support import Crash, Night, published
-from tests.pipeline.test_forgetting import EXPORT, USER, holders, others
 
 
 def test_an_interrupted_forget_is_finished_by_a_rollback_and_a_repeat(minio, bucket, tmp_path, monkeypatch):
@@ -23,7 +23,7 @@ def test_an_interrupted_forget_is_finished_by_a_rollback_and_a_repeat(minio, buc
         raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr("mccr_dist.pipeline.erasing.write_manifest", crash)
+        patch.setattr("mccr_dist.operations.erasing.write_manifest", crash)
         forget(output, USER)
     rollback(Location.of(output), erase=erase_forgotten)
     assert published(output, minio.fs) == ("a", others(before))

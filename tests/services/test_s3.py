@@ -20,10 +20,10 @@ import mccr_dist
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.errors import HeldBack, InputError, Stopped, StorageError
 from mccr_dist.monitoring.events import StepDone
+from mccr_dist.operations.retention import remove_old_runs
 from mccr_dist.pipeline.stage import RUN_FILES
 from mccr_dist.store import Location, list_inputs
-from mccr_dist.store.publishing import publish, remove_old_runs
-from tests.pipeline.conftest import command  # noqa: F401
+from mccr_dist.store.publishing import publish
 from tests.pipeline.support import RATINGS, TOP_N, Night, assert_same_weights, by_user, published
 from tests.services.servers import free_port, wait_for
 from tests.services.tripwire import Tripwire
@@ -76,7 +76,7 @@ def test_the_commands_with_the_endpoint_as_a_setting_and_no_secret_anywhere(
     tmp_path,
     monkeypatch,
     caplog,
-    command,  # noqa: F811
+    command,
 ):
     # A closed port, so that a client that missed the setting would fail without leaving this machine.
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")

@@ -9,9 +9,9 @@ import torch
 
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.models.losses import loss_terms
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.negatives import grouped_negatives
-from mccr_dist.training.ranks import Ranks
 from tests import plain
 from tests.helpers import VIEWS, placed, prepared, small_job, synthetic
 from tests.parts import compared, encoder_for, maker_for

@@ -14,13 +14,13 @@ from mccr_dist.engines.local import LocalEngine
 from mccr_dist.errors import Stopped
 from mccr_dist.monitoring.events import Notice, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
+from mccr_dist.params.ranks import Ranks
+from mccr_dist.params.row_exchange import RowBlocks
 from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store.formats import read_arrays
 from mccr_dist.training import sharded_learner
 from mccr_dist.training.loop import Trainer
-from mccr_dist.training.ranks import Ranks
-from mccr_dist.training.row_exchange import RowBlocks
 from mccr_dist.training.task import TrainingTask
 from tests.helpers import assert_valid_lists, folder_of, lists_of, published, settings_for, synthetic
 from tests.parts import ALONE

@@ -17,7 +17,7 @@ from mccr_dist.engines.ray.backend import ProcessGroupConfig, process_group
 from mccr_dist.engines.ray.capacity import Placement
 from mccr_dist.errors import MccrError, Stopped, TrainingError
 from mccr_dist.monitoring.events import Emit, Event, Notice, StepDone
-from mccr_dist.training.ranks import Ranks
+from mccr_dist.params.ranks import Ranks
 from mccr_dist.training.task import TrainingTask
 
 POLL_SECONDS = 0.5

@@ -15,13 +15,13 @@ from mccr_dist.models.base import Fitted, Model, Which
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import model_of
+from mccr_dist.models.store import PREFIXES, ModelStore
 from mccr_dist.monitoring.events import Notice, ignore
 from mccr_dist.params.checkpoints import Checkpoints, select
 from mccr_dist.params.service import ParameterService
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.model_store import PREFIXES, ModelStore
-from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.store.formats import Arrays, from_stored
+from mccr_dist.store.jobs import stored_job
 from mccr_dist.store.publishing import published
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.memory import GIB, require_memory

@@ -10,9 +10,9 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.splits import VALIDATION
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.rating_prediction import RatingModel
+from mccr_dist.models.store import ModelInfo, ModelStore
 from mccr_dist.models.trending import recent_likes
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.pipeline.scoring import load_ranker, measure, plain_ranker, with_dials
 from mccr_dist.pipeline.stages.rating_models import fit_rating_models
 from mccr_dist.ranking.ranker import Ranker

@@ -15,13 +15,13 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.models.base import Dataset, Which
 from mccr_dist.models.item_item import Correction, Likes, fit_rows, task_count
+from mccr_dist.models.store import ModelInfo, ModelStore
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
-from mccr_dist.pipeline.run_state import stored_job
 from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.store.jobs import stored_job
 
 # The weights of the model and of the item-item model that are tried, the usual pair first.
 WEIGHTS = [(1.0, weight) for weight in (0.75, 0, 0.3, 2)]

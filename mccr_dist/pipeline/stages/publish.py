@@ -5,12 +5,13 @@ from dataclasses import asdict
 from mccr_dist.config import Job
 from mccr_dist.errors import DamagedFile, HeldBack, MccrError
 from mccr_dist.evaluation.checks import run_checks
+from mccr_dist.evaluation.report.writing import write_report
 from mccr_dist.monitoring.events import Checked, Emit, Notice
-from mccr_dist.pipeline.comparison import Comparison, compare_runs
+from mccr_dist.operations.retention import remove_old_runs
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.run_state import gather_metrics
 from mccr_dist.pipeline.stage import RUN_FILES
-from mccr_dist.pipeline.stages.report import write_report
+from mccr_dist.pipeline.stages.comparison import Comparison, compare_runs
 from mccr_dist.store import publishing
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.runs import RunFolder
@@ -74,9 +75,7 @@ def _check(context: Context, comparison: Comparison | None) -> list[str]:
 def _tidy(job: Job, run: RunFolder, emit: Emit) -> None:
     """The lists are out, so a failure here is only a warning."""
     try:
-        if job.retention.keep_runs and (
-            removed := publishing.remove_old_runs(run.output, job.retention.keep_runs, RUN_FILES)
-        ):
+        if job.retention.keep_runs and (removed := remove_old_runs(run.output, job.retention.keep_runs, RUN_FILES)):
             emit(Notice(f"removed old runs: {', '.join(removed)}"))
     except (MccrError, OSError) as error:
         emit(Notice(f"old runs were not removed: {error}", warning=True))

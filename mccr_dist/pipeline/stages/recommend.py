@@ -15,11 +15,11 @@ from mccr_dist.evaluation.bias import criterion_classes
 from mccr_dist.evaluation.checks import list_faults
 from mccr_dist.evaluation.checks.accuracy import FIGURE
 from mccr_dist.evaluation.tally import ListTally
+from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import UsersScored
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.filters import Filters, filters_of
 from mccr_dist.pipeline.list_making import list_ranker
-from mccr_dist.pipeline.model_store import ModelStore
 from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.pipeline.stage import RECOMMEND
 from mccr_dist.pipeline.stages.similar import write_similar

@@ -9,9 +9,9 @@ from typing import Any
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Fitted, Which
 from mccr_dist.models.registry import model_of
+from mccr_dist.models.store import ModelInfo, ModelStore
 from mccr_dist.models.trending import best_half_life
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.model_store import ModelInfo, ModelStore
 from mccr_dist.pipeline.scoring import measure, plain_ranker
 from mccr_dist.pipeline.stages.encoder_training import incompatibility, train_encoder, warm_source
 from mccr_dist.pipeline.stages.item_item import blended
@@ -43,7 +43,7 @@ class _Fitting:
         return train_encoder(self._context, self.source)
 
     def train_network(self) -> Fitted:
-        from mccr_dist.training.networks import train_network
+        from mccr_dist.research.comparators.training import train_network
 
         context = self._context
         return next(context.engine.map(train_network, [context.job], context.graph, context.kept))

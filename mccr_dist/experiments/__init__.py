@@ -1,1 +1,0 @@
-"""Measuring settings and models, without publishing."""

@@ -1,0 +1,186 @@
+"""Taking forgotten users out of one run's files.
+
+Every step replaces one file whole and can be repeated. An id leaves the graph last, since it is what finds the rest.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mccr_dist import columns
+from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.errors import DamagedFile
+from mccr_dist.monitoring.events import ignore
+from mccr_dist.store import Location, publishing
+from mccr_dist.store.forgotten import ERASED, Forgotten
+from mccr_dist.store.formats import (
+    Arrays,
+    read_arrays,
+    read_manifest,
+    read_table,
+    write_arrays,
+    write_lists,
+    write_manifest,
+    write_table,
+)
+from mccr_dist.store.id_types import as_text
+from mccr_dist.store.lease import DRIVER, ERASER, leased, state_of
+from mccr_dist.store.runs import GRAPH_FILES, LIST_FILES, PARTIAL_FILES, RunFolder
+
+_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+
+
+def is_forgotten(ids: pa.Array | pa.ChunkedArray, forgotten: Forgotten) -> np.ndarray:
+    if not len(ids) or not forgotten.hashes:
+        return np.zeros(len(ids), bool)
+    return np.isin(hash_ids(as_text(ids).fill_null(ERASED)), _hashes(forgotten))
+
+
+def _hashes(forgotten: Forgotten) -> np.ndarray:
+    return np.fromiter(forgotten.hashes, np.uint64)
+
+
+def erase_forgotten(run: RunFolder) -> set[str]:
+    """Erase the output's forgotten users from a run, unless that is done. Returns the ids that its graph still had.
+
+    Raises:
+        DamagedFile: A file that may hold one of them cannot be read. All the others have been dealt with.
+        RunTaken: Another process is erasing from this run.
+    """
+    if Forgotten.read(run.output).is_erased_from(run):
+        return set()
+    resumed = (run / ERASER).exists() and state_of(run, name=ERASER) != "finished"
+    with leased(run, ERASER):
+        eraser = _Eraser(run, forgotten := Forgotten.read(run.output), resumed)
+        eraser.erase()
+        if eraser.damage:
+            raise DamagedFile(
+                f"Run {run.id} may still hold a forgotten user, in a file that is damaged: {eraser.damage[0]} "
+                "Deleting the file will also do. Then repeat the command."
+            )
+        forgotten.note_erased_from(run)
+    return eraser.found
+
+
+class _Eraser:
+    def __init__(self, run: RunFolder, forgotten: Forgotten, resumed: bool) -> None:
+        self.run, self.forgotten = run, forgotten
+        self.found: set[str] = set()
+        self.damage: list[DamagedFile] = []
+        # An attempt that was cut off may have changed them too.
+        self._lists_changed = resumed
+        self._shards: set[int] | None = None
+        with suppress(DamagedFile):
+            self._shards = set(shard_of(_hashes(forgotten), GraphStore(run / "graph").info.shards).tolist())
+
+    def erase(self) -> None:
+        run = self.run
+        # What a stage left half done is written anew when the run resumes.
+        cut_off = [name for name in run.files(PARTIAL_FILES) if not name.startswith((f".{DRIVER}", f".{ERASER}"))]
+        for name in (*cut_off, *run.files(GRAPH_FILES, "scratch/")):
+            (run / name).remove()
+        lists = [name for name in run.files(LIST_FILES) if re.fullmatch(r"(topn|lists/.*)/part-\d+\.parquet", name)]
+        steps: list[Callable[[], None]] = [
+            *(partial(self._list_rows, run / name) for name in self._in_their_shards(lists)),
+            *(partial(self._recount, folder) for folder in run.list_folders()),
+            partial(publishing.recount, run),
+            *(partial(self._rejected_rows, run / name) for name in run.files(GRAPH_FILES, "rejected/")),
+            *(partial(self._graph, name) for name in self._in_their_shards(run.files(r"graph/users-\d+\.parquet"))),
+            *(partial(self._warnings, run / name) for name in run.files(r"graph/manifest\.json | metrics\.json")),
+            self._report,
+        ]
+        for step in steps:
+            try:
+                step()
+            except DamagedFile as error:
+                self.damage.append(error)
+
+    def _in_their_shards(self, names: list[str]) -> list[str]:
+        return [name for name in names if self._shards is None or int(re.findall(r"\d+", name)[-1]) in self._shards]
+
+    def _list_rows(self, file: Location) -> None:
+        table = read_table(file)
+        if (theirs := is_forgotten(table[columns.USER], self.forgotten)).any():
+            write_lists(file, table.filter(~theirs))
+            self._lists_changed = True
+
+    def _recount(self, folder: Location) -> None:
+        """Make a manifest agree with its files again. Lists with a lost or damaged file stay marked as not whole."""
+        if not self.run.owns(location := folder / "_manifest.json"):
+            return
+        with suppress(DamagedFile, FileNotFoundError):
+            manifest, counts = read_manifest(location) or {"files": {}}, Counter[str]()
+            sizes = {name: (folder / name).size() for name in manifest["files"]}
+            if sizes == manifest["files"] and not self._lists_changed:
+                return
+            for name in sizes:
+                table = read_table(folder / name, [columns.RANK, columns.SOURCE])
+                sources = table[columns.SOURCE].filter(pc.equal(table[columns.RANK], 1))
+                fallback = len(sources.filter(pc.equal(sources, columns.FROM_FALLBACK)))
+                counts.update(rows=len(table), users=len(sources), fallback=fallback)
+            counts["users"] += manifest.get("without_items", 0)
+            write_manifest(location, manifest | {"files": sizes, **counts})
+
+    def _rejected_rows(self, file: Location) -> None:
+        """A rejected row is kept as its place and a reason, which may quote a cell that is an id."""
+        table = read_table(file)
+        theirs = np.array([self._names_one(reason) for reason in table["reason"].to_pylist()], bool)
+        if columns.USER in table.column_names:
+            theirs |= is_forgotten(table[columns.USER], self.forgotten)
+        if theirs.any():
+            write_table(file, table.filter(~theirs))
+
+    def _names_one(self, text: str) -> bool:
+        quoted = [single or double for single, double in _QUOTED.findall(text)]
+        return bool(is_forgotten(pa.array(quoted, pa.string()), self.forgotten).any())
+
+    def _graph(self, name: str) -> None:
+        table = read_table(self.run / name)
+        ids = table[columns.USER].combine_chunks()
+        if not (theirs := is_forgotten(ids, self.forgotten)).any():
+            return
+        edges = self.run / name.replace("users", "edges").replace(".parquet", ".safetensors")
+        if edges.exists():
+            write_arrays(edges, _without(read_arrays(edges), theirs))
+        write_table(self.run / name, table.set_column(0, columns.USER, pc.if_else(theirs, ERASED, ids)))
+        self.found.update(ids.filter(theirs).to_pylist())
+
+    def _warnings(self, file: Location) -> None:
+        """A warning about the input may name a user."""
+        content = read_manifest(file) or {}
+        summary = content.get("summary") or content.get("input") or {}
+        kept = [warning for warning in summary.get("warnings", []) if not self._names_one(warning)]
+        if kept != summary.get("warnings", []):
+            summary["warnings"] = kept
+            write_manifest(file, content)
+
+    def _report(self) -> None:
+        """The report shows a few users, so it is written anew; where that fails, it is gone."""
+        from mccr_dist.evaluation.report.writing import write_report
+
+        (self.run / "report.html").remove()
+        if not self.damage and "checks" in (metrics := self.run.metrics() or {}):
+            write_report(self.run, metrics, ignore)
+
+
+def _without(shard: Arrays, users: np.ndarray) -> Arrays:
+    """A shard less the ratings of some users (a mask), and with zeros in what it holds for each of them.
+
+    An array with a row for each rating is told by its length. Where every user has one rating, the name decides.
+    """
+    kept, erased = ~users[shard["user"]], {}
+    for name, array in shard.items():
+        rows = len(array) if array.ndim else None
+        if rows == len(users) and (rows != len(kept) or name.startswith(("distribution", "user_"))):
+            erased[name] = array.copy()
+            erased[name][users] = 0
+        else:
+            erased[name] = array[kept] if rows == len(kept) else array
+    return erased

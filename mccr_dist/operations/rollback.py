@@ -1,0 +1,61 @@
+"""Moving `latest.json` back to an earlier run."""
+
+import logging
+from collections.abc import Callable
+
+from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.store import Location
+from mccr_dist.store.publishing import (
+    Pointer,
+    point_at,
+    published_names,
+    read_pointer,
+    require_published,
+    require_whole,
+)
+from mccr_dist.store.runs import RunFolder, now
+
+log = logging.getLogger(__name__)
+
+
+def rollback(output: Location, to: str | None = None, erase: Callable[[RunFolder], object] | None = None) -> RunFolder:
+    """Point at a given run, or at the last whole one that was published before. Repeating it goes further back.
+
+    `erase` is first given the run, to take forgotten users out of it.
+    """
+
+    def whole(name: str) -> RunFolder:
+        run = RunFolder(output, name)
+        if erase and run.owns(run.root) and run.lists_manifest():
+            erase(run)
+        require_whole(run)
+        return run
+
+    run = _earlier(output, whole) if to is None else whole(to.rstrip("/"))
+
+    def history(current: Pointer | None, started: str) -> Pointer:
+        names = published_names(current)
+        place = names.index(run.id) if run.id in names else None
+        undone = names[:place] if place is not None else names[: bool(current and current["started"] > started)]
+        earlier = names if place is None else names[place + 1 :]
+        return {"history": earlier, "rolled_back": dict.fromkeys(undone, now())}
+
+    replaced = point_at(run, history)
+    if run.lists_manifest() is None:  # see `withdraw`
+        if replaced:
+            point_at(RunFolder(output, replaced["run"]), lambda current, started: replaced)
+        raise InputError(
+            f"Retention has just removed run {run.id}, so nothing was rolled back. See `mccr runs {output}`."
+        )
+    return run
+
+
+def _earlier(output: Location, whole: Callable[[str], RunFolder]) -> RunFolder:
+    require_published(output)
+    for name in published_names(read_pointer(output))[1:]:
+        try:
+            if RunFolder(output, name).lists_manifest():
+                return whole(name)
+        except (DamagedFile, InputError) as error:
+            log.warning("run %s is passed over: %s", name, error)
+    raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")

@@ -1,0 +1,159 @@
+"""Models that cannot be a graph encoder, and are trained on a CPU with all the ratings in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from mccr_dist.config.model import ModelSettings
+from mccr_dist.data.shards import GraphInfo
+from mccr_dist.graph.wiring import Side
+from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
+from mccr_dist.models.losses import Comparisons, comparison_loss
+from mccr_dist.models.ops.sparse import Pairs
+from mccr_dist.ranking.scorer import Scorer
+from mccr_dist.research.comparators.ratings import Ratings
+from mccr_dist.research.comparators.scorers import DenseScorer, FactorScorer
+from mccr_dist.store.formats import Arrays
+
+
+class NetworkSettings(ModelSettings):
+    dim: int = Field(default=64, ge=1, le=4096)
+    """The size of an embedding."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's work.
+
+    Attributes:
+        share: The share of the ratings that a step takes.
+        targets: That share of the likes, as indices into the ratings.
+        epoch: How many passes over the likes came before.
+        comparisons: Draws the rows of the job's ranking loss for some targets: CPR's, or else BPR's.
+    """
+
+    ratings: Ratings
+    share: float
+    targets: np.ndarray
+    epoch: float
+    rng: np.random.Generator
+    comparisons: Callable[[np.ndarray], list[Comparisons]]
+
+    def ranking_loss(self, score: Callable[[Pairs], Tensor], targets: np.ndarray | None = None) -> Tensor:
+        """The job's ranking loss under `score`, by default on the batch's own targets."""
+        groups = self.comparisons(self.targets if targets is None else targets)
+        return comparison_loss(groups, [score(group.pairs) for group in groups])
+
+    def some(self, count: int) -> np.ndarray:
+        """The batch's share of the numbers below `count`, in rising order."""
+        return np.sort(self.rng.choice(count, min(max(round(self.share * count), 1), count), replace=False))
+
+    def any_items(self, count: int) -> np.ndarray:
+        return self.rng.choice(self.ratings.pool, count)
+
+    def with_unrated(self) -> tuple[Pairs, Tensor]:
+        """Some ratings, and for each an unrated pair of its user; with their values [pairs, views], 0 if unrated."""
+        ratings, chosen = self.ratings, self.some(len(self.ratings.masks))
+        users, others = ratings.ends["user"][chosen], self.any_items(len(chosen))
+        unrated = ~ratings.has(users, others)
+        pairs = ratings.pairs(
+            np.append(users, users[unrated]), np.append(ratings.ends["item"][chosen], others[unrated])
+        )
+        return pairs, torch.from_numpy(np.pad(ratings.values[chosen], ((0, unrated.sum()), (0, 0))))
+
+
+class Network(nn.Module, ABC):
+    """Parameters with a row per node live in `tables`, under names that start with their side."""
+
+    def __init__(self, settings: Any, sizes: GraphInfo) -> None:
+        super().__init__()
+        self.settings, self.sizes = settings, sizes
+        self.criteria = list(range(1, len(sizes.views))) or [0]
+        """The criteria's views. Where there are none, the overall view stands in."""
+        self.tables = nn.ParameterDict()
+        self.build()
+
+    def add_table(self, side: Side, name: str, width: int | None = None) -> None:
+        rows = self.sizes.users if side == "user" else self.sizes.items
+        self.tables[f"{side}_{name}"] = nn.Parameter(0.05 * torch.randn(rows, width or self.settings.dim))
+
+    def add_tables(self, *names: str, width: int | None = None) -> None:
+        """One of each name for the users, and one for the items."""
+        for name in names:
+            self.add_table("user", name, width)
+            self.add_table("item", name, width)
+
+    def both(self, name: str) -> tuple[Tensor, Tensor]:
+        """The users' and the items' table of this name."""
+        return self.tables[f"user_{name}"], self.tables[f"item_{name}"]
+
+    @abstractmethod
+    def build(self) -> None:
+        """Make the parameters."""
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor:
+        """What a step minimises, but for the penalties, which the optimiser applies."""
+
+    @abstractmethod
+    def stored(self, ratings: Ratings) -> Arrays:
+        """A copy of what scoring needs, for users with these ratings."""
+
+    @classmethod
+    @abstractmethod
+    def scorer(cls, weights: Arrays, settings: Any, sizes: GraphInfo) -> Scorer:
+        """The scorer of what `stored` gave."""
+
+
+class FactorNetwork(Network):
+    """Its scores are dot products."""
+
+    @abstractmethod
+    def factors(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
+        """The vectors of all users and of all items."""
+
+    def stored(self, ratings: Ratings) -> Arrays:
+        users, items = (part.detach().clone().numpy() for part in self.factors(ratings))
+        return {"users": users, "items": items}
+
+    @classmethod
+    def scorer(cls, weights: Arrays, settings: Any, sizes: GraphInfo) -> Scorer:
+        return FactorScorer(weights["users"], weights["items"])
+
+
+class DenseNetwork(Network):
+    """Each pair takes a pass through the network, so making lists is slow."""
+
+    @abstractmethod
+    def forward(self, users: Tensor, items: Tensor) -> Tensor:
+        """The scores of [pairs] with [pairs], or of [users, 1] with [items] as [users, items]."""
+
+    def stored(self, ratings: Ratings) -> Arrays:
+        return {name: tensor.clone().numpy() for name, tensor in self.state_dict().items()}
+
+    @classmethod
+    def scorer(cls, weights: Arrays, settings: Any, sizes: GraphInfo) -> Scorer:
+        with torch.random.fork_rng(devices=[]):
+            network = cls(settings, sizes)
+        network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        return DenseScorer(network.requires_grad_(False), sizes.items)
+
+
+class NetworkModel(Model):
+    """A model that is a `Network`."""
+
+    network: ClassVar[type[Network]]
+    Settings: ClassVar[type[ModelSettings]] = NetworkSettings
+    sections = ("loss", "train")
+
+    def fit(self, fitting: Fitting) -> Fitted:
+        return fitting.train_network()
+
+    def scorer(self, weights: Arrays, data: Dataset) -> Scorer:
+        return self.network.scorer(weights, self.settings, data.graph.info)

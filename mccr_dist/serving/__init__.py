@@ -1,0 +1,1 @@
+"""What `Recommender` scores with."""
