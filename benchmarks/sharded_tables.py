@@ -17,11 +17,10 @@ from mccr_dist.config import build_job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.models.ops.device import denormals_flushed
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.training.feed import Feed
+from mccr_dist.training.initial import Initializer
 from mccr_dist.training.learner import Learner
 from mccr_dist.training.memory import reuse_freed_memory
-from mccr_dist.training.sharded_learner import ShardedLearner
 
 CASES = [("rb_extended", 2, False), ("many_items", 1, False), *(("many_items", size, True) for size in (1, 2, 4))]
 STEPS, TIMED = 7, 3  # the first steps load the shards
@@ -31,7 +30,7 @@ def rank_of(rank: int, size: int, graph: GraphStore, sharded: bool, scratch: str
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{scratch}/rendezvous", rank=rank, world_size=size)
     job, ranks = build_job({"split.kind": "random"}), Ranks(torch.device("cpu"), rank, size)
-    learner = (ShardedLearner if sharded else Learner)(Initializer(job, graph)()[0], job, ranks)
+    learner = Learner(Initializer(job, graph)()[0], job, ranks)
     feed, seconds, rows = Feed(job, graph, learner.model, ranks, False, False), [], []
     reuse_freed_memory()
     with denormals_flushed():
@@ -41,9 +40,9 @@ def rank_of(rank: int, size: int, graph: GraphStore, sharded: bool, scratch: str
             seconds.append(time.perf_counter() - started)
             rows += [len(batch.blocks.nodes["item"]) for batch in batches]
     if rank == 0:
-        if isinstance(learner, ShardedLearner):
-            held = sum(part.nbytes for table in learner.tables.values() for part in table.values())
-            sample = learner.tables["item_global"]["average"]
+        if sharded:
+            held = sum(part.nbytes for table in learner.tables.rows.values() for part in table.values())
+            sample = learner.tables.rows["item_global"]["average"]
         else:
             held = sum(array.nbytes for name, array in learner.state().items() if "/tables." in name)
             sample = learner.average.tables["item_global"]

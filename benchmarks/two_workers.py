@@ -25,8 +25,8 @@ from mccr_dist.engines.local import LocalEngine
 from mccr_dist.monitoring.events import Event, Validated, ignore
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.store import Location
+from mccr_dist.training.initial import Initializer
 from mccr_dist.training.loop import Trainer
 from mccr_dist.training.task import TrainingTask
 

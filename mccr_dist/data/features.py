@@ -7,7 +7,7 @@ import numpy as np
 
 from mccr_dist.data.shards import Shard
 from mccr_dist.data.splits import UNUSED
-from mccr_dist.data.timeline import POINTS, Timeline
+from mccr_dist.data.timeline import POINTS, Clock, Timeline
 
 ITEM_HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4, 16])
 USER_HALF_LIVES = (1, 8)
@@ -42,7 +42,7 @@ class ItemState:
         liked = np.log((likes + _PRIOR_RATINGS * usual) / (ratings + _PRIOR_RATINGS))
         first, last, points = timeline.spans(moment, items)
         quality = (points - ratings * points.sum() / max(ratings.sum(), 1)) / (ratings + _PRIOR_RATINGS) / POINTS
-        ages = np.log(timeline.ages(moment) + _AGE_FLOOR)
+        ages = np.log(timeline.clock.ages(moment) + _AGE_FLOOR)
         features = np.column_stack([np.log(counts + _COUNT_FLOOR), ages[first], ages[last], 3 * liked, 15 * quality])
         features -= recent @ features / max(recent.sum(), 1e-30)
         return cls((features / 2).astype(np.float32), ratings, recent)
@@ -51,10 +51,10 @@ class ItemState:
 class History:
     """The order of a shard's ratings in time."""
 
-    def __init__(self, shard: Shard, timeline: Timeline) -> None:
-        assert shard.time is not None
-        self.shard, self.timeline, self._time = shard, timeline, shard.time
-        self.period = timeline.period_of(shard.time)
+    def __init__(self, shard: Shard, clock: Clock) -> None:
+        self.shard, self.clock = shard, clock
+        self._time = shard.time if clock.dated and shard.time is not None else np.zeros(len(shard.user), np.int64)
+        self.period = clock.period_of(self._time)
 
     @cached_property
     def place(self) -> np.ndarray:
@@ -71,6 +71,8 @@ class History:
     def recency(self, edges: np.ndarray) -> np.ndarray:
         """The weights of the marked ratings, which are all up to some moment. Each user's have a mean square of 1."""
         user = self.shard.user[edges]
+        if not self.clock.dated:
+            return np.ones(len(user), np.float32)
         counts = np.bincount(user)
         weights = (counts[user].astype(np.float32) - self.place[edges]) ** np.float32(-RECENCY_POWER)
         return weights * np.sqrt(counts / np.maximum(np.bincount(user, weights**2), 1e-30)).astype(np.float32)[user]
@@ -78,7 +80,7 @@ class History:
     def user_features(self, edges: np.ndarray, moment: int) -> np.ndarray:
         """[users, USER_FEATURES]: the logs of the count in all and at each half-life, and of the idle time."""
         user, period, users = self.shard.user[edges], self.period[edges], self.shard.users
-        ages, last = self.timeline.ages(moment), np.zeros(users, np.int16)
+        ages, last = self.clock.ages(moment), np.zeros(users, np.int16)
         np.maximum.at(last, user, period)
         counts = [np.bincount(user, np.exp2(-ages / half_life)[period], users) for half_life in USER_HALF_LIVES]
         total, idle = np.log1p(np.bincount(user, minlength=users)) - 2, np.log(ages[last] + _AGE_FLOOR) / 2

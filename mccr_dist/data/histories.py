@@ -49,12 +49,12 @@ def history_shard(ratings: Any, graph: GraphStore) -> tuple[Shard, pa.Array]:
     rows = len(table) - 1 - np.unique(keys, return_index=True)[1]
     rows = rows[item[rows] >= 0]
     user, values, everything = user[rows], values[rows], np.ones(len(rows), bool)
-    masks = views.view_masks(list(values.T), [scales[view]["threshold"] for view in info.views], user, everything)
+    time, cuts = _times(column(columns.TIME), len(table))[rows], [scales[view]["threshold"] for view in info.views]
+    masks = views.view_masks(list(values.T), cuts, user, everything, time if info.timed else None)
     masks |= np.uint64(column(columns.OVERALL) is None)
     span = scales[columns.OVERALL]["high"] - scales[columns.OVERALL]["low"]
     lift = np.nan_to_num(values[:, 0] - views.user_means(values[:, 0], user, everything)) / np.float32(span or 1)
     distribution = views.criterion_distribution(views.degrees(user, masks, len(ids), len(info.views)))
-    time = _times(column(columns.TIME), len(table))[rows]
     return Shard(user, item[rows], masks, np.zeros(len(rows), np.uint8), lift, distribution, time, values), ids
 
 

@@ -83,7 +83,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class GraphInfo:
-    """The manifest. Items are indexed by falling count, and users by shard and then by hash.
+    """The manifest. Items are indexed by falling count of recent training ratings, and users by shard and then by hash.
 
     A `timed` graph is split by time, and has a timeline. A `valued` one keeps the ratings' values.
     The `unrated_items` are those that only the catalogue has, and they come last.

@@ -23,15 +23,53 @@ def window_share(ratings: int) -> float:
 
 
 @dataclass(frozen=True)
-class Timeline:
+class Clock:
     """Period p holds the ratings after `ends[p - 1]`, up to and including `ends[p]`.
 
-    A *moment* m is the instant at which the first m periods are over. Nothing that is worked out for a moment reads a
-    later period.
+    A *moment* m is the instant at which the first m periods are over. Ratings without times are a single period,
+    in which nothing ages.
 
     Attributes:
         ends: [periods], rising Unix seconds. Equal times are always in one period.
-        training_periods: [1], the moment at which the validation rows begin.
+        elapsed: [periods + 1], how many ratings there are at each moment.
+        cut: The moment at which the validation rows begin.
+    """
+
+    ends: np.ndarray
+    elapsed: np.ndarray
+    cut: int
+
+    @classmethod
+    def stopped(cls) -> "Clock":
+        return cls(np.zeros(1, np.int64), np.zeros(2), 1)
+
+    @property
+    def dated(self) -> bool:
+        return len(self.ends) > 1
+
+    @property
+    def window(self) -> float:
+        """The ratings in a window."""
+        return max(self.elapsed[-1] * window_share(max(self.elapsed[-1], 1)), 1)
+
+    def now(self, with_validation: bool) -> int:
+        return len(self.ends) if with_validation else self.cut
+
+    def period_of(self, times: np.ndarray) -> np.ndarray:
+        """A time after the last period counts as in it."""
+        return np.searchsorted(self.ends[:-1], times).astype(np.int16)
+
+    def ages(self, moment: int) -> np.ndarray:
+        """[moment]: how many windows lie between the middle of each earlier period and the moment."""
+        return (self.elapsed[moment] - (self.elapsed[:moment] + self.elapsed[1 : moment + 1]) / 2) / self.window
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Every item's ratings in each period. Nothing that is worked out for a moment reads a later period.
+
+    Attributes:
+        ends, training_periods: The clock's `ends`, and [1] its `cut`.
         period, item: [entries], sorted by period: each item that was rated in each period.
         counts: [entries, views + 1], its likes there in each view, and then its ratings.
         points: [entries], the sum of its overall ratings there, each from 0 to `POINTS` along the scale.
@@ -44,26 +82,10 @@ class Timeline:
     counts: np.ndarray
     points: np.ndarray
 
-    def now(self, with_validation: bool) -> int:
-        return len(self.ends) if with_validation else int(self.training_periods[0])
-
-    def period_of(self, times: np.ndarray) -> np.ndarray:
-        """A time after the last period counts as in it."""
-        return np.searchsorted(self.ends[:-1], times).astype(np.int16)
-
     @cached_property
-    def elapsed(self) -> np.ndarray:
-        """[periods + 1]: how many ratings there are at each moment."""
-        return np.append(0, np.cumsum(np.bincount(self.period, self.counts[:, -1], len(self.ends))))
-
-    @cached_property
-    def window(self) -> float:
-        """The ratings in a window."""
-        return max(self.elapsed[-1] * window_share(self.elapsed[-1]), 1)
-
-    def ages(self, moment: int) -> np.ndarray:
-        """[moment]: how many windows lie between the middle of each earlier period and the moment."""
-        return (self.elapsed[moment] - (self.elapsed[:moment] + self.elapsed[1 : moment + 1]) / 2) / self.window
+    def clock(self) -> Clock:
+        elapsed = np.append(0, np.cumsum(np.bincount(self.period, self.counts[:, -1], len(self.ends))))
+        return Clock(self.ends, elapsed, int(self.training_periods[0]))
 
     def sums(self, moment: int, items: int, weights: np.ndarray, view: int = -1) -> np.ndarray:
         """[items, k]: each item's ratings before a moment, or its likes in a view, under k `weights` [moment, k]."""
@@ -73,7 +95,7 @@ class Timeline:
 
     def decayed(self, moment: int, items: int, half_lives: np.ndarray, view: int = -1) -> np.ndarray:
         """`sums`, with a rating's weight halving over each of the `half_lives`, which are in windows."""
-        return self.sums(moment, items, np.exp2(-np.minimum(self.ages(moment)[:, None] / half_lives, 100)), view)
+        return self.sums(moment, items, np.exp2(-np.minimum(self.clock.ages(moment)[:, None] / half_lives, 100)), view)
 
     def degrees(self, moment: int, items: int) -> np.ndarray:
         """[items, views + 1] at a moment, like `views.degrees`."""

@@ -22,22 +22,33 @@ def cut_above_median(histogram: Counter[float]) -> float:
     return float(values[min(np.searchsorted(running, running[-1] / 2) + 1, len(values) - 1)])
 
 
-def user_means(values: np.ndarray, users: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """For each row, the mean of its user's training values; its own value where the user has none."""
+def user_means(
+    values: np.ndarray, users: np.ndarray, training: np.ndarray, times: np.ndarray | None = None
+) -> np.ndarray:
+    """For each row, the mean of its user's training values; its own value where the user has none.
+
+    With `times`, only the values up to the row's own time count.
+    """
     known = training & ~np.isnan(values)
-    size = int(users.max(initial=-1)) + 1
-    counts = np.bincount(users[known], minlength=size)[users]
-    sums = np.bincount(users[known], values[known], minlength=size)[users]
+    keys = users if times is None else users.astype(np.int64) << 32 | np.unique(times, return_inverse=True)[1]
+    order = np.argsort(keys, kind="stable")
+    first, end = np.searchsorted(users[order], users), np.searchsorted(keys[order], keys, "right")
+    running = (np.append(0, np.cumsum(np.where(known, one, 0)[order], dtype=np.float64)) for one in (1, values))
+    counts, sums = (totals[end] - totals[first] for totals in running)
     return np.where(counts > 0, sums / np.maximum(counts, 1), values).astype(np.float32)
 
 
 def view_masks(
-    values: Sequence[np.ndarray], cuts: Sequence[Cut], users: np.ndarray, training: np.ndarray
+    values: Sequence[np.ndarray],
+    cuts: Sequence[Cut],
+    users: np.ndarray,
+    training: np.ndarray,
+    times: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Threshold each column. A missing value (NaN) is no edge."""
+    """Threshold each column. A missing value (NaN) is no edge. With `times`, no later rating moves a user's mean."""
     masks = np.zeros(len(users), np.uint64)
     for view, (column, cut) in enumerate(zip(values, cuts, strict=True)):
-        liked = column >= (user_means(column, users, training) if cut == "user_mean" else np.float32(cut))
+        liked = column >= (user_means(column, users, training, times) if cut == "user_mean" else np.float32(cut))
         masks |= liked.astype(np.uint64) << np.uint64(view)
     return masks
 

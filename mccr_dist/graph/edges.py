@@ -7,7 +7,8 @@ import torch
 
 from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
-from mccr_dist.data.views import degrees, in_view
+from mccr_dist.data.snapshot import Snapshot
+from mccr_dist.data.views import degrees, in_view, user_means
 from mccr_dist.graph.hops import Bags, Hop
 from mccr_dist.graph.wiring import OTHER, Side, Wiring
 from mccr_dist.jit import cached_jit
@@ -16,7 +17,7 @@ from mccr_dist.jit import cached_jit
 class ShardEdges:
     """The visible edges of one shard, in the encoder's views. Item degrees are those over all shards.
 
-    Under a `timed` wiring, edges, degrees and weights are all as they were at `moment`, by default the last.
+    Edges, degrees and weights are all as they were at `moment`, by default the last.
     """
 
     def __init__(
@@ -32,12 +33,9 @@ class ShardEdges:
         self.graph, self.index, self.wiring, self.with_validation = graph, index, wiring, with_validation
         self.shard = shard or graph.shard(index)
         self.first_user, self.shards = graph.first_user(index), graph.info.shards
-        self.visible = self.shard.visible(with_validation)
-        self.history, self.moment = None, 0
-        if wiring.timed:
-            self.history = history or History(self.shard, graph.timeline)
-            self.moment = graph.timeline.now(with_validation) if moment is None else moment
-            self.visible &= self.history.period < self.moment
+        self.snapshot = Snapshot(graph, with_validation, wiring.timed, moment)
+        self.history = history or self.snapshot.history(self.shard)
+        self.visible = self.snapshot.visible(self.history)
         self.ends: dict[Side, np.ndarray] = {
             "user": self.shard.user[self.visible],
             "item": self.shard.item[self.visible],
@@ -61,16 +59,18 @@ class ShardEdges:
 
     @cached_property
     def strength(self) -> np.ndarray:
-        strength = np.exp(np.float32(self.wiring.rating_weights) * self.shard.lift[self.visible]) * self.weights
-        return strength if self.history is None else strength * self.history.recency(self.visible)
+        strength = self.weights * self.history.recency(self.visible)
+        if not self.wiring.rating_weights:
+            return strength
+        lift = self.shard.lift[self.visible]
+        if self.snapshot.clock.dated:  # against the user's mean as it was then
+            lift = lift - user_means(lift, self.ends["user"], np.ones(len(lift), bool))
+        return strength * np.exp(np.float32(self.wiring.rating_weights) * lift)
 
     @cached_property
     def degrees(self) -> dict[Side, np.ndarray]:
         """[nodes, views + 1] for each side; see `views.degrees`."""
-        if self.history is None:
-            stored = self.graph.item_degrees(self.with_validation)
-        else:
-            stored = self.graph.timeline.degrees(self.moment, self.counts["item"])
+        stored = self.snapshot.degrees
         overall = stored[:, -1:] if self.wiring.timed else stored[:, :1]
         dislikes = [stored[:, -1:] - stored[:, :1]] * self.wiring.dislikes
         return {

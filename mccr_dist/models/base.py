@@ -1,4 +1,7 @@
-"""The interface of every model. This module stays light, so that a job is checked without importing torch."""
+"""The interface of every model, and of every component of a recipe.
+
+This module stays light, so that a job is checked without importing torch.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 from mccr_dist.config.model import ModelSettings
 
 if TYPE_CHECKING:
-    from mccr_dist.data.shards import GraphStore
+    from mccr_dist.config import Job
+    from mccr_dist.data.shards import GraphInfo, GraphStore
+    from mccr_dist.data.snapshot import Snapshot
     from mccr_dist.ranking.scorer import Scorer
     from mccr_dist.store.formats import Arrays
 
@@ -37,16 +42,41 @@ class Dataset:
     device: str
     aside: Callable[..., Any] = operator.call
 
+    @property
+    def snapshot(self) -> Snapshot:
+        from mccr_dist.data.snapshot import Snapshot
+
+        return Snapshot(self.graph, self.with_validation)
+
 
 @dataclass(frozen=True)
 class Fitted:
     """The arrays to store for each of a run's models, and `notes` in JSON on how the fit went.
 
-    Arrays that are too large for the driver are given as a function that reads them.
+    Arrays that are too large for the driver are given as a function that reads them. A component that gives no
+    `weights` has no scorer.
     """
 
     weights: dict[Which, Arrays] | Callable[[], dict[Which, Arrays]]
     notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What an earlier run stored of a component, for a `refresh` or else for a warm start.
+
+    Attributes:
+        run, job, graph: That run's id, settings and ratings.
+        notes: The notes of that run's train stage.
+        weights: Reads the component's arrays; None where the run has none.
+    """
+
+    run: str
+    job: Job
+    graph: GraphStore
+    notes: dict[str, Any]
+    weights: Callable[[Which], Arrays | None]
+    refresh: bool
 
 
 class Fitting(Protocol):
@@ -54,16 +84,21 @@ class Fitting(Protocol):
 
     datasets: dict[Which, Dataset]
     """The models to fit, each with its ratings."""
+    job: Job
     seed: int
+    source: Source | None
+
+    def carried(self, which: Which) -> Arrays | None:
+        """The source's arrays as `Model.carried_over` gives them, to start a fit from; None where there are none."""
+
+    def say(self, message: str) -> None:
+        """Put a line in the run's log."""
 
     def accuracy(self, scorers: Sequence[Scorer]) -> list[float]:
         """Each scorer's NDCG@20 on the validation rows; 0 where there are none."""
 
     def train_encoder(self) -> Fitted:
         """Run the training loop on the workers, for a `GraphModel`."""
-
-    def train_network(self) -> Fitted:
-        """Run the in-memory training loop as one task, for a `NetworkModel`."""
 
 
 class Model(ABC):
@@ -75,6 +110,10 @@ class Model(ABC):
     """Which of the sections `loss`, `train` and `item_item` bear on it."""
     variant: ClassVar[tuple[tuple[str, Any], ...]] = ()
     """The job keys that `mccr compare --variant NAME` sets for it."""
+    recipe: ClassVar[str] = "mccr_dist.models.default:Default"
+    """The recipe of a job that names this model."""
+    warm_starts: ClassVar[bool] = False
+    """Whether `train.warm_start` applies to a job that names it."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -99,3 +138,11 @@ class Model(ABC):
     def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays | None:
         """Arrays that were fitted on `source`, for the users and items of `graph`; None to fit them anew."""
         return None
+
+    def keeps(self, source: Source, fitting: Fitting) -> dict[str, Any] | None:
+        """Notes, if the source's arrays are to be carried over in place of a fit. By default a refresh keeps them."""
+        return {} if source.refresh else None
+
+    def shapes(self, sizes: GraphInfo) -> dict[str, Any]:
+        """What must agree between two settings for the arrays of one to be carried over to the other."""
+        return {}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mccr_dist.config.model import LossSettings
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Route, Side, Wiring
 from mccr_dist.models.categories import Categories
@@ -133,8 +134,9 @@ class Encoder(nn.Module, ABC):
         table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)
         if self.settings.init == "xavier":
             nn.init.xavier_uniform_(table)
-        elif not table.is_meta:  # on a blank encoder, normal_ would spend seconds importing torch's compiler
-            nn.init.normal_(table, std=self.settings.init)
+        elif not table.is_meta:  # from a stream of its own, so that no weight depends on how many rows follow it
+            np.random.default_rng(int(torch.randint(1 << 62, ()))).standard_normal(dtype="f4", out=table.numpy())
+            table *= self.settings.init
         self.tables[f"{side}_{name}"] = nn.Parameter(table)
 
     def add_bias(self) -> None:
@@ -172,6 +174,15 @@ class Encoder(nn.Module, ABC):
         if (shares := self.tables.get("item_share")) is None:
             shares = torch.ones_like(self.nodes(self.sizes.items), dtype=torch.float32)
         return shares / shares.sum().clamp(min=1e-12)
+
+    def penalty(self, name: str, settings: LossSettings) -> float:
+        """The weight of a parameter's sum of squares in the loss."""
+        l2 = settings.penalty(self.sizes.training_ratings)
+        if name.endswith("_bias") or not name.startswith(("tables.", "categories.")):
+            return l2
+        if self.timed:  # it sees few targets, and their number says how far the rows may be trusted
+            return l2 + settings.row_l2 / max(sum(self.sizes.shard_ratings) / 30, 1500)
+        return l2 + settings.row_l2 / (self.sizes.users if name.startswith("tables.user") else self.sizes.rated_items)
 
     def nodes(self, count: int) -> Tensor:
         return torch.arange(count, device=next(self.parameters()).device)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mccr_dist.data.features import ItemState
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.jit import cached_fast_jit
 from mccr_dist.models.base import Dataset
@@ -92,6 +92,12 @@ class EncoderScorer(Scorer):
         sent, vectors = self.items.sent[0][0].cpu().numpy(), self.item_vectors.cpu().numpy()
         return _credit(offsets, users.shard.item[ratings], weights.T.copy(), mixing[1].numpy(), sent, vectors, items)
 
+    def users_of(self, edges: ShardEdges) -> UserBatch:
+        """All users of a shard whose edges are at hand."""
+        users = UserBatch.of(edges.graph, edges.index, edges.with_validation, edges.shard)
+        users.memo[self, ShardEdges] = edges
+        return users
+
     def _edges(self, users: UserBatch) -> ShardEdges:
         if (key := (self, ShardEdges)) not in users.memo:
             wiring, history = self.encoder.wiring, users.history if self.encoder.timed else None
@@ -134,8 +140,7 @@ def _credit(
 def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> ExposureScorer | None:
     if encoder.exposure is None:
         return None
-    state = ItemState.at(graph.timeline, graph.timeline.now(with_validation), graph.info.items)
-    return ExposureScorer.of(encoder.exposure, state)
+    return ExposureScorer.of(encoder.exposure, Snapshot(graph, with_validation).item_state(), encoder.sizes.items)
 
 
 def _sum_group(

@@ -47,15 +47,16 @@ class ExposureScorer(Scorer):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, module: Exposure, state: ItemState) -> "ExposureScorer":
+    def of(cls, module: Exposure, state: ItemState, items: int) -> "ExposureScorer":
+        """Of the first `items`."""
         device = module.item_hidden.weight.device
-        offset = torch.from_numpy(np.where(state.ratings > 0, 0, _UNRATED).astype(np.float32))
-        return cls(module, module("item", torch.from_numpy(state.features).to(device)), offset.to(device))
+        offset = torch.from_numpy(np.where(state.ratings[:items] > 0, 0, _UNRATED).astype(np.float32))
+        return cls(module, module("item", torch.from_numpy(state.features[:items]).to(device)), offset.to(device))
 
     @torch.no_grad()
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         if self not in users.memo:
-            visible, now = users.shard.visible(users.with_validation), users.graph.timeline.now(users.with_validation)
+            visible, now = users.shard.visible(users.with_validation), users.snapshot.moment
             features = torch.from_numpy(users.history.user_features(visible, now))
             users.memo[self] = self.module("user", features.to(self.items.device))
         rows = torch.from_numpy(users.rows).to(self.items.device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
 from mccr_dist.models.settings import EncoderSettings
@@ -19,6 +19,7 @@ class GraphModel(Model):
     Settings = EncoderSettings
     settings: EncoderSettings
     sections = ("loss", "train", "item_item")
+    warm_starts = True
 
     @abstractmethod
     def encoder(self, sizes: GraphInfo) -> Encoder:
@@ -34,6 +35,9 @@ class GraphModel(Model):
         from mccr_dist.models.encoder_scorer import EncoderScorer
 
         return EncoderScorer.of(self.trained(weights, data.graph.info).to(data.device), data)
+
+    def shapes(self, sizes: GraphInfo) -> dict[str, Any]:
+        return {name: tensor.shape for name, tensor in self.blank(sizes).state_dict().items()}
 
     def new(self, sizes: GraphInfo, seed: int) -> Encoder:
         """An untrained encoder. The caller's random state is left as it was."""

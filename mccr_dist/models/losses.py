@@ -50,6 +50,9 @@ class MicroBatch:
     front: int | None = None
     imputed: Comparisons | None = None
 
+    def losses(self, encoder: Encoder, settings: LossSettings) -> dict[str, Tensor]:
+        return loss_terms(encoder, self, settings)
+
 
 def propensities(counts: np.ndarray) -> np.ndarray:
     """Each item's chance of being seen: the root of its count over the largest, clipped from below."""

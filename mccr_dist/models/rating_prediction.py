@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.jit import cached_fast_jit
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
@@ -65,9 +66,7 @@ class RatingModel(Scorer):
 
     def _users(self, users: UserBatch) -> tuple[np.ndarray, np.ndarray]:
         if self not in users.memo:
-            users.memo[self] = self.fit_users(_Ratings.of(users.graph, users.shard, users.with_validation, self.scale))[
-                :2
-            ]
+            users.memo[self] = self.fit_users(_Ratings.of(users.snapshot, users.shard, self.scale))[:2]
         return users.memo[self]
 
     @property
@@ -97,19 +96,16 @@ class _Ratings:
     users: int
 
     @classmethod
-    def of(cls, graph: GraphStore, shard: Shard, with_validation: bool, scale: np.ndarray) -> "_Ratings":
+    def of(cls, snapshot: Snapshot, shard: Shard, scale: np.ndarray) -> "_Ratings":
         assert shard.values is not None
-        visible = shard.visible(with_validation)
+        visible = snapshot.visible(history := snapshot.history(shard))
         mean, deviation = scale[:2].astype(np.float32)
         values, user = (
             (shard.values.compress(visible, axis=0) - mean) / np.where(deviation > 0, deviation, 1),
             shard.user[visible],
         )
         known = (~np.isnan(values)).astype(np.float32)
-        recency = np.ones(len(user), np.float32)
-        if graph.info.timed and shard.time is not None:
-            ages = graph.timeline.ages(graph.timeline.now(with_validation))
-            recency = np.exp2(-ages / HALF_LIFE).astype(np.float32)[graph.timeline.period_of(shard.time[visible])]
+        recency = snapshot.weights(history, visible, HALF_LIFE)
         return cls(user, shard.item[visible], np.where(known, values, 0), known, recency, shard.users)
 
     def totals(self, nodes: np.ndarray, count: int, residual: np.ndarray) -> np.ndarray:
@@ -147,6 +143,7 @@ def fit_ratings(
     factors = np.random.default_rng(0).normal(0, 0.2, (graph.info.items, width)).astype(np.float32)
     prior, effects = np.eye(views) / BASELINE_RIDGE, np.zeros((len(factors), views), np.float32)
     model = RatingModel(scale, effects, factors, prior, np.eye(views), prior)
+    rated = graph.item_degrees(with_validation)[:, -1] > 0
     sweeps = SWEEPS if width else FEW_SWEEPS
     if start is not None and start.factors.shape == factors.shape:
         model, sweeps = replace(start, scale=scale), FEW_SWEEPS
@@ -155,9 +152,10 @@ def fit_ratings(
             run(_sweep, shards, graph, with_validation, model), model
         )
         effects, item_moments = _shrink(*totals, model.item_prior, model.noise)
+        item_moments -= np.count_nonzero(~rated) * model.item_prior
         model = replace(model, effects=effects, factors=_solve(equations))
         if not baseline:
-            model = replace(model, item_prior=_covariance(item_moments / len(effects)))
+            model = replace(model, item_prior=_covariance(item_moments / max(np.count_nonzero(rated), 1)))
             user_prior, noise = user_moments / graph.info.users, squares / np.maximum(pairs, 1)
             model = replace(model, user_prior=_covariance(user_prior), noise=_covariance(noise))
     return model
@@ -173,7 +171,7 @@ def _moments(index: int, graph: GraphStore, with_validation: bool) -> tuple[np.n
 def _sweep(index: int, graph: GraphStore, with_validation: bool, model: RatingModel) -> tuple[np.ndarray, ...]:
     """The items that a shard has rated, their totals and equations, and its sums of squares over the columns."""
     ratings, loadings = (
-        _Ratings.of(graph, graph.shard(index), with_validation, model.scale),
+        _Ratings.of(Snapshot(graph, with_validation), graph.shard(index), model.scale),
         model.loadings.astype("f4"),
     )
     effects, factors, moments = model.fit_users(ratings)

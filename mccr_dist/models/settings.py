@@ -34,7 +34,8 @@ class LayerSettings(EncoderSettings):
     layers: int = Field(default=2, ge=1, le=8)
     """Rounds of message passing."""
     rating_weights: float = 0
-    """Weight an edge by exp(this x how far its overall rating is above the user's mean, as a share of the scale)."""
+    """Weight an edge by exp(this x how far its overall rating is above the user's mean at the moment, as a share of
+    the scale)."""
 
 
 class ViewSettings(LayerSettings):

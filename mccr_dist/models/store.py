@@ -1,36 +1,46 @@
-"""A run's stored models."""
+"""A run's stored models: a file for each component and snapshot, and a manifest."""
 
 from dataclasses import asdict, dataclass
 from typing import Any
+
+import numpy as np
 
 from mccr_dist.config.loading import known_settings
 from mccr_dist.config.stored import upgraded
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Model, Which
-from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.models.registry import model_of, model_settings
 from mccr_dist.params.service import ParameterService
-from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.store.formats import Arrays, from_stored, read_arrays, read_manifest, write_arrays, write_manifest
 from mccr_dist.store.runs import RunFolder
 
 PREFIXES: dict[Which, str] = {"selected": "best/", "final": "average/"}
 """Where a checkpoint holds each model."""
+MAIN = "model"
+"""The name of the component that the job's `model.encoder` gives."""
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """The manifest. `files` maps names to SHA-256, and `version` is the checkpoint that holds both models."""
+    """The manifest. `files` maps names to SHA-256, and `version` is the checkpoint that holds both models.
+
+    An earlier release kept trending's half-life here, and not in a file.
+    """
 
     settings: dict[str, Any]
     files: dict[str, str]
     version: int
-    item_item_weight: float
+    blend: dict[str, float]
     training: dict[str, Any]
     seconds: float
-    model_weight: float = 1
     trending_half_life: float = 1
+
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> "ModelInfo":
+        """An earlier release had a key for each weight of the blend."""
+        blend = {"model": content.get("model_weight", 1), "item_item": content.get("item_item_weight", 0)}
+        return from_stored(cls, {"blend": blend} | content)
 
     @property
     def model(self) -> Model:
@@ -49,7 +59,7 @@ class ModelStore:
         content = read_manifest(self.run / "model/manifest.json")
         if content is None:
             raise InputError(f"Run {self.run.id} has no model. Run `mccr train` first.")
-        return from_stored(ModelInfo, content)
+        return ModelInfo.of(content)
 
     def commit(self, info: ModelInfo) -> None:
         write_manifest(self.run / "model/manifest.json", asdict(info))
@@ -58,18 +68,16 @@ class ModelStore:
         """Returns the manifest's entry."""
         return {name: write_arrays(self.run / f"model/{name}.safetensors", arrays)}
 
-    def read(self, name: str, info: ModelInfo) -> Arrays:
-        return read_arrays(self.run / f"model/{name}.safetensors", info.files[name])
+    def weights(
+        self, which: Which, info: ModelInfo, component: str = MAIN, service: ParameterService | None = None
+    ) -> Arrays | None:
+        """A component's arrays, if it stored any. The trained ones come from the service while it holds them."""
+        if component == MAIN and service and (held := service.pull_held(info.version, PREFIXES[which])):
+            return held.arrays
+        if (name := file_name(component, which)) in info.files:
+            return read_arrays(self.run / f"model/{name}.safetensors", info.files[name])
+        return {"half_life": np.array([info.trending_half_life])} if component == "trending" else None
 
-    def weights(self, which: Which, info: ModelInfo, service: ParameterService | None = None) -> Arrays:
-        """From the parameter service while it holds the version, else from storage."""
-        held = service and service.pull_held(info.version, PREFIXES[which])
-        return held.arrays if held else self.read(which, info)
 
-    def ratings(self, which: Which, info: ModelInfo) -> RatingModel | None:
-        name = f"ratings-{which}"
-        return from_stored(RatingModel, self.read(name, info)) if name in info.files else None
-
-    def item_item(self, which: Which, info: ModelInfo) -> ItemItem | None:
-        name = f"item-item-{which}"
-        return ItemItem.of(self.read(name, info)) if name in info.files else None
+def file_name(component: str, which: Which) -> str:
+    return which if component == MAIN else f"{component.replace('_', '-')}-{which}"

@@ -4,16 +4,20 @@ import operator
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.base import Engine
 from mccr_dist.models.base import Dataset, Which
+from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import Emit, Notice
 from mccr_dist.params.service import ParameterService
 from mccr_dist.pipeline.reading import Reading
 from mccr_dist.store.runs import RunFolder
+
+if TYPE_CHECKING:
+    from mccr_dist.ranking.ranker import Ranker
 
 
 @dataclass
@@ -56,6 +60,14 @@ class Context:
 
     def dataset(self, which: Which) -> Dataset:
         return Dataset(self.graph, which == "final", self.engine.map, self.engine.task_device(), self.aside)
+
+    def ranker(self, which: Which) -> "Ranker":
+        """That of the run's stored model, with the dials at their defaults."""
+        from mccr_dist.models.rankers import load_ranker  # it imports torch
+        from mccr_dist.models.recipe import recipe_of
+
+        models = ModelStore(self.run)
+        return load_ranker(recipe_of(self.job), models, models.info(), self.dataset(which), self.service)
 
     def warn(self, message: str) -> None:
         self.emit(Notice(message, warning=True))

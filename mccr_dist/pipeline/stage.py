@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mccr_dist.config.serving import DIALS
+from mccr_dist.models.store import ModelInfo
 from mccr_dist.monitoring.events import StageName
 from mccr_dist.store.runs import GRAPH_FILES, LIST_FILES, RunFolder
 
@@ -52,8 +53,7 @@ def _training_metrics(model: Json) -> Json:
         "encoder": model["settings"]["encoder"],
         "steps": notes["phase_start"],
         "refit_steps": notes["step"] - notes["phase_start"],
-        "item_item_weight": model["item_item_weight"],
-        "model_weight": model.get("model_weight", 1),
+        **{f"{name}_weight": weight for name, weight in ModelInfo.of(model).blend.items()},
         "item_item_drift": notes.get("item_item_drift", 0),
     }
     return {"training": training | {name: notes.get(name) for name in kept}}
@@ -69,7 +69,7 @@ PREPARE = Stage(
 TRAIN = Stage(
     "train",
     ("preset", "model", "loss", "item_item", "train"),
-    r"""model/(manifest\.json | (item-item- | ratings-)?(selected|final)\.safetensors)
+    r"""model/(manifest\.json | ([a-z\d-]+-)?(selected|final)\.safetensors)
     | checkpoints/v\d{8}/(manifest\.json | part-\d+-of-\d+-[0-9a-f]{8}\.(json|safetensors))""",
     "model/manifest.json",
     _training_metrics,

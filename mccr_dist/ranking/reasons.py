@@ -25,22 +25,20 @@ def score_parts(ranker: Ranker, users: UserBatch, items: np.ndarray) -> dict[str
 def credit(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
     """[ratings, n]: what each of `users.ratings()` adds to the raw score of its user's `items`.
 
-    The item-item part is no plain sum, so it is shared out by each like's part in the sum that it is made from.
+    Another component's part need be no plain sum, so it is shared out by each rating's part in the sum behind it.
     """
     offsets, ratings = users.ratings()
-    own = None if ranker.view else ranker.model.credit(users, items)
-    total = (
-        np.zeros((len(ratings), items.shape[1]), np.float32) if own is None else own * np.float32(ranker.model_weight)
+    total = np.zeros((len(ratings), items.shape[1]), np.float32)
+    if not ranker.view and (own := ranker.model.credit(users, items)) is not None:
+        total += own * np.float32(ranker.weights.get("model", 1))
+    owners = scipy.sparse.csr_matrix(
+        (np.ones(len(ratings), np.float32), np.arange(len(ratings)), offsets), (len(users), len(ratings))
     )
-    if ranker.item_item is not None and (part := ranker.parts(users).get("item_item")) is not None:
-        shares = ranker.item_item.credit(users.by_recency() if ranker.model.timed else users, items)
-        assert shares is not None
-        owners = scipy.sparse.csr_matrix(
-            (np.ones(len(ratings), np.float32), np.arange(len(ratings)), offsets), (len(users), len(ratings))
-        )
-        sums = owners @ shares
-        rates = np.divide(part.at(items).numpy(), sums, out=np.zeros_like(sums), where=np.abs(sums) > 1e-20)
-        total += shares * np.repeat(rates, np.diff(offsets), axis=0)
+    for name, part in ranker.parts(users).items():
+        if name in ranker.others and (shares := ranker.others[name].credit(users, items)) is not None:
+            sums = owners @ shares
+            rates = np.divide(part.at(items).numpy(), sums, out=np.zeros_like(sums), where=np.abs(sums) > 1e-20)
+            total += shares * np.repeat(rates, np.diff(offsets), axis=0)
     return total
 
 

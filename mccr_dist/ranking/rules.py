@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from mccr_dist.data.catalogue import Values
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.jit import cached_jit
 from mccr_dist.ranking.scorer import Scores, UserBatch, combine
 
@@ -179,11 +180,9 @@ class NewItems:
 
         Where they are too few to choose from, any item with few ratings will do.
         """
-        counts, items = graph.item_degrees(True)[:, -1], graph.info.items
-        new = counts == 0
-        if graph.info.timed:
-            timeline, now = graph.timeline, graph.timeline.now(True)
-            new |= (counts < FEW_RATINGS) & (timeline.ages(now)[timeline.spans(now, items)[0]] < 1)
+        now = Snapshot(graph, with_validation=True)
+        counts = now.degrees[:, -1]
+        new = (counts == 0) | ((counts < FEW_RATINGS) & (now.item_ages() < 1))
         if np.count_nonzero(new[allowed]) < 2 * slots:
             new = counts < FEW_RATINGS
         places = ((np.arange(slots) + 0.5) * top_n / slots).astype(int)

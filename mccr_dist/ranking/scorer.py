@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.views import in_view
 from mccr_dist.jit import cached_jit
 from mccr_dist.ranking.topn import top_n
@@ -43,10 +44,14 @@ class UserBatch:
         return cls(graph, index, shard, with_validation, np.arange(shard.users), liked, rated)
 
     @property
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.graph, self.with_validation)
+
+    @property
     def history(self) -> History:
-        """Of the whole shard, on a graph that is split by time."""
+        """Of the whole shard."""
         if History not in self.memo:
-            self.memo[History] = History(self.shard, self.graph.timeline)
+            self.memo[History] = self.snapshot.history(self.shard)
         return self.memo[History]
 
     def ratings(self) -> tuple[np.ndarray, np.ndarray]:
@@ -119,10 +124,6 @@ class Scores:
         )
         return Scores(self.users[rows], self.items, self.offset, head, sparse)
 
-    def first(self, count: int) -> "Scores":
-        """Those of the first items, where there are only factors and an offset."""
-        return Scores(self.users, self.items[:count], None if self.offset is None else self.offset[:count])
-
     def times(self, weight: float) -> "Scores":
         if weight == 1:
             return self
@@ -161,6 +162,7 @@ class Scores:
         """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
         items, offset, head, sparse = self.items, self.offset, self.head, self.sparse
         count = len(items) if candidates is None else len(candidates)
+        rated = rated if rated.shape[1] == len(items) else rated[:, : len(items)]
         if candidates is not None and count < len(items):
             first = not count or candidates[-1] == count - 1  # a slice copies no vectors
             rows = slice(count) if first else torch.from_numpy(candidates).to(items.device)
@@ -246,6 +248,10 @@ class Scorer(ABC):
 
         None where the model's scores cannot be traced to single ratings.
         """
+        return None
+
+    def neighbours(self, items: np.ndarray) -> scipy.sparse.csr_matrix | None:
+        """[some items, all items]: what a like of each adds to the others, if the model has such weights."""
         return None
 
     def link(self, raw: Tensor, view: int = 0) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch.nn import functional
 
 from mccr_dist import columns
-from mccr_dist.data.shards import GraphStore, Shard
+from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.ranking.list_tables import item_ids
 from mccr_dist.ranking.ranker import BLOCK_USERS, Ranker
-from mccr_dist.ranking.scorer import Scores, UserBatch
+from mccr_dist.ranking.scorer import Scores
 
 SIMILAR_ITEM = "similar_item_id"
 ITEM_ITEM_WEIGHT = 0.5
@@ -30,12 +30,9 @@ def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) 
         itself = scipy.sparse.csr_matrix(
             (np.ones(len(block), "f4"), block, np.arange(len(block) + 1)), (len(block), len(ids))
         )
-        weights = None
-        if ranker.item_item is not None:
-            weights = ranker.item_item.score(
-                UserBatch(graph, 0, Shard.unrated(0, 0), True, block, itself, itself)
-            ).sparse
-            assert weights is not None
+        weights = ranker.others["item_item"].neighbours(block) if "item_item" in ranker.others else None
+        if weights is not None:
+            weights.resize(itself.shape)
             largest = np.maximum(weights.max(axis=1).toarray()[:, 0], 1e-12)
             weights.data = weights.data.clip(0) * np.repeat(ITEM_ITEM_WEIGHT / largest, np.diff(weights.indptr))
         scores, found = Scores(vectors[torch.tensor(block)], vectors, sparse=weights).top(n, itself, ranker.candidates)

@@ -205,15 +205,12 @@ def _run_trial(
 
 def _lists(context: Context, users: pa.Array) -> pa.Table:
     """The ids, as text, and the ranks of the first places of these users' lists."""
-    from mccr_dist.models.store import ModelStore
-    from mccr_dist.pipeline.list_making import list_ranker
-    from mccr_dist.pipeline.scoring import load_ranker
+    from mccr_dist.models.rankers import list_ranker
     from mccr_dist.ranking.list_tables import personal_table
     from mccr_dist.ranking.scorer import UserBatch
 
-    models, graph, tables = ModelStore(context.run), context.graph, []
-    info, data, job = models.info(), context.dataset("final"), context.job
-    ranker = list_ranker(load_ranker(models, info, data), info, data, job, Filters.read(job).candidates(graph))
+    graph, job, tables = context.graph, context.job, []
+    ranker = list_ranker(context.ranker("final"), context.dataset("final"), job, Filters.read(job).candidates(graph))
     for index in context.shards:
         ids = graph.user_ids(index)
         batch = UserBatch.of(graph, index, with_validation=True)[np.flatnonzero(pc.is_in(ids, users))]

@@ -15,9 +15,9 @@ from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.errors import InputError
 from mccr_dist.models.base import Dataset
+from mccr_dist.models.rankers import list_ranker, load_ranker
+from mccr_dist.models.recipe import recipe_of
 from mccr_dist.models.store import ModelStore
-from mccr_dist.pipeline.list_making import list_ranker
-from mccr_dist.pipeline.scoring import load_ranker
 from mccr_dist.ranking.list_tables import fallback_table, item_ids, list_table, nobody, personal_table, typed_ids
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.reasons import credit, score_parts
@@ -52,15 +52,15 @@ class Explanation:
 class ServedModel:
     def __init__(self, run: RunFolder) -> None:
         models = ModelStore(run)
-        self._run, self._graph, self._info, self._job = run, models.graph, models.info(), stored_job(run)
+        self._run, self._graph, self._job = run, models.graph, stored_job(run)
         self._data = Dataset(self._graph, True, LocalEngine.map, "cpu")
-        self._base = load_ranker(models, self._info, self._data)
+        self._base = load_ranker(recipe_of(self._job), models, models.info(), self._data)
         self._rankers: dict[str | None, Ranker] = {}
 
     def ranker(self, name: str | None) -> Ranker:
         if name not in self._rankers:
             allowed = read_arrays(self._run.list_file(name, "candidates.safetensors"))["items"]
-            self._rankers[name] = list_ranker(self._base, self._info, self._data, self._job.for_list(name), allowed)
+            self._rankers[name] = list_ranker(self._base, self._data, self._job.for_list(name), allowed)
         return self._rankers[name]
 
     def lists(self, name: str | None, shards: list[int], users: pa.Array, n: int) -> tuple[pa.Table, list[pa.Table]]:
@@ -128,7 +128,7 @@ class ServedModel:
         for batch, pairs, rows in self._by_shard(users):
             if not len(batch.shard.user):
                 raise unknown_users_error(users.take(pairs), "Only a user with ratings has a vector.")
-            vectors[torch.from_numpy(pairs)] = self._base.model.score(batch[rows]).users * self._base.model_weight
+            vectors[torch.from_numpy(pairs)] = self._base.parts(batch[rows])["model"].users
         return pa.table({columns.USER: typed_ids(users, self._graph.info.user_type), "vector": _vectors(vectors)})
 
     def _item_vectors(self) -> torch.Tensor:
@@ -150,6 +150,7 @@ class ServedModel:
 
 
 def _scores(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
+    assert ranker.fallback is not None
     scores = ranker.fallback.score(users).at(items).numpy()
     for block in ranker.blocks(np.flatnonzero(~ranker.needs_fallback(users)), users):
         scores[block] = sum(score_parts(ranker, users[block], items[block]).values())

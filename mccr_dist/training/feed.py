@@ -1,15 +1,22 @@
 """One rank's share of the graph and of each step."""
 
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.encoder import Encoder
+from mccr_dist.models.encoder_scorer import EncoderScorer, exposure_now
 from mccr_dist.models.losses import MicroBatch
 from mccr_dist.models.ops.device import to_device
+from mccr_dist.models.propagation import embed_items, item_sums
 from mccr_dist.params.ranks import Ranks
+from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.training.batches import BatchMaker
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 from mccr_dist.training.timed_batches import TimedBatchMaker
@@ -25,6 +32,7 @@ class Feed:
         self, job: Job, graph: GraphStore, encoder: Encoder, ranks: Ranks, with_validation: bool, ahead: bool
     ) -> None:
         self.per_step = micro_batches(job, graph.info.shards)
+        self.validated = validated_shards(job, graph.info)
         self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
         self._with_validation = with_validation
         self._makers: dict[int, BatchMaker | TimedBatchMaker] = {}
@@ -34,9 +42,19 @@ class Feed:
 
     def own_shards(self) -> list[ShardEdges]:
         """The shards that this rank answers for in validation. Over the ranks, each validated shard comes once."""
-        indices = range(validated_shards(self._job, self._graph.info))
         size, rank = self._ranks.size, self._ranks.rank
-        return [self._maker(index).edges for index in indices if index % self.per_step % size == rank]
+        return [self._maker(index).edges for index in range(self.validated) if index % self.per_step % size == rank]
+
+    def judged(self, encoder: Encoder) -> tuple[Ranker, Iterable[UserBatch]]:
+        """A ranker by unsampled propagation, and this rank's shards to validate it on. Every rank must call this.
+
+        Where only some shards are validated, their users stand for all. An encoder of the first items lists those.
+        """
+        shards, info, ranks = self.own_shards(), self._graph.info, self._ranks
+        gain = info.shards / self.validated
+        items = embed_items(encoder, lambda sent: ranks.all_reduce(item_sums(encoder, shards, sent)).mul_(gain))
+        scorer = EncoderScorer(encoder, items, exposure_now(encoder, self._graph, False))
+        return Ranker(scorer, None, np.arange(min(info.rated_items, encoder.sizes.items))), map(scorer.users_of, shards)
 
     def batches(self, step: int) -> tuple[list[MicroBatch], float]:
         """This rank's micro-batches of a step, and the seconds that sampling them took."""

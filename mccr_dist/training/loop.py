@@ -7,9 +7,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from mccr_dist.errors import Stopped, TrainingError
+from mccr_dist.evaluation.validation import Judges
 from mccr_dist.models.ops.device import denormals_flushed, torch_threads
 from mccr_dist.monitoring.events import Emit, Notice, StepDone, Validated
 from mccr_dist.params.ranks import Ranks
@@ -19,28 +21,29 @@ from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.sharded_learner import ShardedLearner
-from mccr_dist.training.task import TrainingTask, shards_tables
-from mccr_dist.training.validation import validate
+from mccr_dist.training.task import TrainingTask
 
 # Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
 GPU_STEPS_BETWEEN_REPORTS = 10
 
 
 class Trainer:
-    def __init__(self, task: TrainingTask, ranks: Ranks, emit: Emit, stop_requested: Callable[[], bool]) -> None:
-        self._task, self._settings, self._ranks = task, task.job.train, ranks
+    """`feed` makes each phase's batches. It is `Feed`, or a class that is built and used as that is."""
+
+    def __init__(
+        self, task: TrainingTask, ranks: Ranks, emit: Emit, stop_requested: Callable[[], bool], feed: type = Feed
+    ) -> None:
+        self._task, self._settings, self._ranks, self._feed = task, task.job.train, ranks, feed
         self._emit, self._stop_requested = emit, stop_requested
         self._announce: Emit = emit if ranks.rank == 0 else lambda event: None
         self._begin()
-        self._pusher = task.service.pusher(ranks.rank, ranks.size, emit)
+        self._pusher = task.service and task.service.pusher(ranks.rank, ranks.size, emit)
         self._losses: dict[str, float] = {}
         self._clock = time.perf_counter()
 
     def _begin(self) -> None:
-        encoder, self.progress = self._task.begin(False)
-        kind = ShardedLearner if shards_tables(self._task.job, encoder) else Learner
-        self.learner = kind(encoder, self._task.job, self._ranks)
+        model, self.progress = self._task.begin(False)
+        self.learner = Learner(model, self._task.job, self._ranks)
 
     def run(self) -> None:
         reuse_freed_memory()
@@ -49,13 +52,14 @@ class Trainer:
         with torch_threads(max(threads - 1, 1)), denormals_flushed():  # of several threads, one samples
             while not self.progress.finished:
                 self._run_phase(ahead=threads > 1 or self._ranks.device.type == "cuda")
-        self._pusher.wait()
+        self._wait_for_checkpoint()
+        self._tick()
 
     def _run_phase(self, ahead: bool) -> None:
         """Select, or refit. Every decision rests on figures that all ranks share, so all take the same steps."""
         progress, ranks = self.progress, self._ranks
         on_gpu, refitting = ranks.device.type == "cuda", progress.refitting
-        feed = Feed(self._task.job, self._task.graph, self.learner.model, ranks, refitting, ahead)
+        feed = self._feed(self._task.job, self._task.graph, self.learner.model, ranks, refitting, ahead)
         try:
             while progress.refitting == refitting and not progress.finished:
                 started = time.perf_counter()
@@ -76,7 +80,7 @@ class Trainer:
                 if due or stopping:
                     self._save()
                 if stopping:
-                    self._pusher.wait()
+                    self._wait_for_checkpoint()
                     raise Stopped(f"Stopped at step {progress.step}, which is checkpointed.")
         finally:
             feed.close()
@@ -102,9 +106,7 @@ class Trainer:
 
     def _validate(self, feed: Feed) -> None:
         progress = self.progress
-        figures = validate(
-            self.learner.validated(), self._task.graph, feed.own_shards(), self._settings.validation_users, self._ranks
-        )
+        figures = self._accuracy(feed)
         point: dict[str, Any] = {"step": progress.step, "seconds": self._tick(), "losses": self._losses}
         if figures is not None:
             self._require_finite(sum(figures), "model's score")
@@ -124,7 +126,24 @@ class Trainer:
             steps = progress.phase_end - progress.step
             self._announce(Notice(f"the model of step {progress.best_step} is best; refitting for {steps} steps"))
 
+    def _accuracy(self, feed: Feed) -> tuple[float, float] | None:
+        """Recall@20 and NDCG@20, the same on every rank; None where nobody likes a validation item."""
+        (ranker, shards), sums = feed.judged(self.learner.validated()), np.zeros(4)
+        for users in shards:
+            try:
+                sums += Judges.of(users, math.ceil(self._settings.validation_users / feed.validated)).accuracy(ranker)
+            except ValueError:  # the scores are not finite
+                sums += math.nan
+        count, _, recall, ndcg = self._ranks.all_reduce(torch.from_numpy(sums)).tolist()
+        return (recall / count, ndcg / count) if count else None
+
+    def _wait_for_checkpoint(self) -> None:
+        if self._pusher:
+            self._pusher.wait()
+
     def _save(self) -> None:
+        if not self._pusher:
+            return
         before = self._tick()
         checksums = self._ranks.all_gather(self.learner.checksum())
         if len(set(checksums)) > 1:
@@ -139,6 +158,8 @@ class Trainer:
     def _restore(self) -> None:
         """Take up the newest of the versions that rank 0 finds which every rank can read."""
         service, ranks, tried = self._task.service, self._ranks, False
+        if service is None:
+            return
         versions = service.versions() if ranks.rank == 0 else []
         while version := ranks.all_gather(versions.pop() if versions else 0)[0]:
             found, tried = unless_damaged(partial(self.learner.load, service), version, self._emit), True

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphInfo, GraphStore
@@ -19,12 +20,15 @@ VALIDATED_ITEMS = 150_000
 
 @dataclass(frozen=True)
 class TrainingTask:
-    """`begin(refit)` gives the encoder and progress to start from, for a new run or for a refit."""
+    """`begin(refit)` gives the model and progress to start from, for a new run or for a refit.
+
+    Without a `service` there are no checkpoints.
+    """
 
     job: Job
     graph: GraphStore
-    service: ParameterService
-    begin: Callable[[bool], tuple[Encoder, Progress]]
+    service: ParameterService | None
+    begin: Callable[[bool], tuple[Any, Progress]]
 
 
 def micro_batches(job: Job, shards: int) -> int:

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from mccr_dist.config import Job
-from mccr_dist.data.features import ItemState
 from mccr_dist.data.views import criterion_distribution
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Sampler
@@ -25,7 +24,7 @@ class TimedBatchMaker:
 
     def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder) -> None:
         self.edges, self._job, self._encoder = edges, job, encoder
-        elapsed = edges.graph.timeline.elapsed[: edges.moment + 1]
+        elapsed = edges.snapshot.clock.elapsed[: edges.snapshot.moment + 1]
         shares = elapsed / elapsed[-1]
         # By moment, from 1: the period that follows it, weighted by its size and its nearness.
         chances = np.diff(shares)[1:] * np.exp((shares[1:-1] - 1) / REACH) * np.where(shares[1:-1] < _EARLIEST, 0.01, 1)
@@ -37,11 +36,10 @@ class TimedBatchMaker:
 
     def at(self, moment: int, rng: np.random.Generator) -> MicroBatch:
         """The targets are the next window's ratings, of those users and items that there are at the moment."""
-        timeline, history = self.edges.graph.timeline, self.edges.history
-        assert history is not None
-        end = int(np.searchsorted(timeline.elapsed, timeline.elapsed[moment] + timeline.window))
-        past, known = self.edges.at(moment), self.edges.at(min(end, self.edges.moment))
-        items, degrees = ItemState.at(timeline, moment, past.counts["item"]), past.degrees["user"]
+        clock, history = self.edges.snapshot.clock, self.edges.history
+        end = int(np.searchsorted(clock.elapsed, clock.elapsed[moment] + clock.window))
+        past, known = self.edges.at(moment), self.edges.at(min(end, self.edges.snapshot.moment))
+        items, degrees = past.snapshot.item_state(), past.degrees["user"]
         held = ~past.visible[known.visible]
         held[held] = (degrees[known.ends["user"][held], -1] > 0) & (items.ratings[known.ends["item"][held]] > 0)
 

@@ -1,19 +1,23 @@
 """The item-item model against EASE by its formula."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.sparse import csr_matrix
 
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.engines.local import LocalEngine
-from mccr_dist.models import item_item
+from mccr_dist.models import default
 from mccr_dist.models.base import Dataset
-from mccr_dist.models.item_item import Correction, Likes, fit_rows
+from mccr_dist.models.item_item import fitting
+from mccr_dist.models.item_item.fitting import Correction, Likes, fit_rows
+from mccr_dist.models.item_item.scorer import ItemItem
+from mccr_dist.models.rankers import load_ranker
+from mccr_dist.models.recipe import recipe_of
 from mccr_dist.models.store import ModelStore
-from mccr_dist.pipeline.scoring import load_ranker
-from mccr_dist.pipeline.stages import item_item as item_item_stage
-from mccr_dist.ranking.item_item import ItemItem
 from mccr_dist.ranking.scorer import UserBatch
+from mccr_dist.store.jobs import stored_job
 from tests import plain
 from tests.helpers import folder_of, published, synthetic
 
@@ -26,7 +30,7 @@ TOGETHER = LIKED.T @ LIKED > 0
 
 def fitted(liked=LIKED, covered=None, part=0, parts=1, **changes):
     settings = ItemItemSettings(**AS_EASE | changes)
-    likes = Likes.of(csr_matrix(liked, dtype=np.float32), covered or liked.shape[1], settings)
+    likes = Likes.of(csr_matrix(liked, dtype=np.float32), np.arange(covered or liked.shape[1]), settings)
     return fit_rows(likes, Correction.of(likes), settings, part, parts)
 
 
@@ -69,7 +73,7 @@ def test_the_tasks_parts_add_up_to_the_whole():
 
 
 def test_rare_items_keep_fewer_weights_where_there_would_be_too_many(monkeypatch):
-    monkeypatch.setattr(item_item, "MOST_WEIGHTS", 1000)
+    monkeypatch.setattr(fitting, "MOST_WEIGHTS", 1000)
     lengths = fitted().getnnz(axis=1)
     assert 800 < lengths.sum() <= 1000 and lengths[:10].min() > lengths[-20:].max()
 
@@ -77,7 +81,7 @@ def test_rare_items_keep_fewer_weights_where_there_would_be_too_many(monkeypatch
 @pytest.mark.parametrize("covered", [40, ITEMS])
 def test_scores_are_the_likes_times_the_weights(covered):
     weights, liked = fitted(covered=covered, neighbours=7), csr_matrix(LIKED, dtype=np.float32)
-    found = ItemItem(weights).score(UserBatch(None, 0, None, True, np.arange(len(LIKED)), liked, liked)).sparse
+    found = ItemItem(weights, covered).score(UserBatch(None, 0, None, True, np.arange(len(LIKED)), liked, liked)).sparse
     assert all((np.diff(row.indices) > 0).all() for row in found)
     np.testing.assert_allclose(found.toarray()[:, :covered], LIKED[:, :covered] @ weights.toarray(), atol=1e-6)
     assert not found[:, covered:].nnz
@@ -92,18 +96,18 @@ def test_sharpening_multiplies_a_weight_by_a_power_of_its_items_cosine():
     vectors = np.random.default_rng(1).normal(size=(ITEMS, 5)).astype(np.float32)
     units, weights = vectors / np.linalg.norm(vectors, axis=1, keepdims=True), fitted(neighbours=7)
     expected = weights.toarray() * np.exp(1.7 * units @ units.T)
-    np.testing.assert_allclose(ItemItem(weights).sharpened(vectors).weights.toarray(), expected, atol=1e-5)
+    np.testing.assert_allclose(ItemItem(weights, ITEMS).sharpened(vectors, 1.7).weights.toarray(), expected, atol=1e-5)
 
 
-def test_where_validation_prefers_sharpened_weights_each_model_stores_them_by_its_own_vectors(tmp_path, monkeypatch):
-    plain_run = published(tmp_path / "plain", synthetic(), {"item_item.weight": 0.5})
-    best = item_item_stage._best
-    monkeypatch.setattr(item_item_stage, "_best", lambda *given: best(*given[:3], given[3][::-1][:1]))
-    run = published(tmp_path / "sharpened", synthetic())
-    assert run.metrics["training"]["item_item_weight"] == 0.5
-    before, after = (ModelStore(folder_of(one)) for one in (plain_run, run))
-    for which in ("selected", "final"):
-        ranker = load_ranker(before, before.info(), Dataset(before.graph, which == "final", LocalEngine.map, "cpu"))
-        expected = ranker.item_item.sharpened(ranker.model.item_vectors.numpy()).weights
-        assert (expected != ranker.item_item.weights).nnz
-        assert not (expected != after.item_item(which, after.info()).weights).nnz
+def test_where_validation_prefers_sharpened_weights_each_model_has_them_by_its_own_vectors(tmp_path, monkeypatch):
+    monkeypatch.setattr(default, "UNDATED_BLENDS", [])
+    result = published(tmp_path, synthetic(), {"split.kind": "random"})
+    assert result.metrics["training"]["item_item_weight"] == 0.5
+    models, recipe = ModelStore(folder_of(result)), recipe_of(stored_job(folder_of(result)))
+    for with_validation in (False, True):
+        data, info = Dataset(models.graph, with_validation, LocalEngine.map, "cpu"), models.info()
+        plain_ranker = load_ranker(recipe, models, replace(info, blend={}), data)
+        stored, vectors = plain_ranker.others["item_item"], plain_ranker.model.item_vectors.numpy()
+        found = load_ranker(recipe, models, info, data).others["item_item"].weights
+        assert (found != stored.weights).nnz
+        np.testing.assert_allclose(found.toarray(), stored.sharpened(vectors, 1.7).weights.toarray(), atol=1e-6)

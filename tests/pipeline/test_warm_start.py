@@ -14,9 +14,9 @@ from mccr_dist.data.splits import TRAINING, VALIDATION
 from mccr_dist.errors import InputError, Stopped
 from mccr_dist.models.store import ModelStore
 from mccr_dist.monitoring.events import StageStarted, StepDone
-from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder
+from mccr_dist.training.initial import Initializer
 from tests.pipeline.support import RATINGS, TOP_N, Crash, assert_same_weights, by_user, crash_at, weights
 
 RATED = by_user(RATINGS)

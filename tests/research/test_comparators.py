@@ -12,16 +12,18 @@ import mccr_dist
 from mccr_dist.errors import InputError, TrainingError
 from mccr_dist.evaluation.bias import criterion_classes
 from mccr_dist.models.registry import MODELS, model_class, model_of
-from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.research.comparators import aemc, als, cause, dcf, dgcf, dice, mult_vae
+from mccr_dist.research.comparators.batches import Batch
 from mccr_dist.research.comparators.network import NetworkModel
 from mccr_dist.research.comparators.ratings import Ratings
 from mccr_dist.research.comparators.terms import distance_correlation
-from mccr_dist.research.comparators.training import NetworkLearner, train_network
+from mccr_dist.research.comparators.training import train_network
+from mccr_dist.training.initial import Initializer
+from mccr_dist.training.learner import Learner
 from tests import plain
 from tests.helpers import VIEWS, published, small_job, synthetic
-from tests.parts import assert_close, encoder_for, in_float64, propagated
+from tests.parts import ALONE, assert_close, encoder_for, in_float64, propagated
 
 NETWORKS = [name for name in MODELS if issubclass(model_class(name), NetworkModel)]
 EVERYTHING = {"train.batch_size": 10**6, "loss": {"kind": "bpr", "row_l2": 0}}
@@ -44,13 +46,22 @@ def made(graph):
 
     def make(name, *layers):
         torch.manual_seed(0)
-        learner = NetworkLearner(small_job({"model.encoder": name}, EVERYTHING, *layers), graph)
+        job = small_job({"model.encoder": name}, EVERYTHING, *layers)
+        network = network_for(job, graph)
         with torch.no_grad():
-            for parameter in learner.network.parameters():
+            for parameter in network.parameters():
                 parameter += 0.3 * torch.randn_like(parameter)
-        return learner.network, learner.batch(Ratings.of(graph, False), 0)
+        return network, Batch.draw(Ratings.of(graph, False), job, 0)
 
     return make
+
+
+def network_for(job, graph):
+    return model_of(job.model).network(job.model, graph.info)
+
+
+def trained(job, graph, kept):
+    return train_network(job, model_of(job.model).network, graph, kept)
 
 
 def scores_of(network, ratings, graph):
@@ -75,11 +86,11 @@ def test_ratings_hold_the_training_rows_with_values_from_0_to_1(tiny, graph, lik
 def test_steps_lower_the_loss_of_their_batch(graph, name, kind):
     torch.manual_seed(0)
     job = small_job({"model.encoder": name}, EVERYTHING, {"loss.kind": kind, "train.learning_rate": 0.003})
-    learner = NetworkLearner(job, graph)
+    learner = Learner(network_for(job, graph), job, ALONE)
     ratings, losses = Ratings.of(graph, False), []
     for _ in range(6):
         torch.manual_seed(0)
-        losses.append(learner.step(ratings, 0))
+        losses.append(learner.step([Batch.draw(ratings, job, 0)], 1, 0)[0])
     assert losses[-1] < losses[0]
 
 
@@ -87,32 +98,32 @@ def test_steps_lower_the_loss_of_their_batch(graph, name, kind):
 def test_missing_criteria_are_passed_over_and_none_are_needed(graph, name):
     job, ratings = small_job({"model.encoder": name}), Ratings.of(graph, False)
     ratings.values[::2, 1:] = np.nan
-    learner = NetworkLearner(job, graph)
-    assert np.isfinite([learner.step(ratings, step) for step in range(2)]).all()
+    learner = Learner(network_for(job, graph), job, ALONE)
+    assert np.isfinite([learner.step([Batch.draw(ratings, job, step)], 1, 0)[0] for step in range(2)]).all()
     alone = model_of(job.model).network(job.model, replace(graph.info, views=VIEWS[:1]))
-    assert alone.loss(learner.batch(replace(ratings, values=ratings.values[:, :1]), 0)).isfinite()
+    assert alone.loss(Batch.draw(replace(ratings, values=ratings.values[:, :1]), job, 0)).isfinite()
 
 
 @pytest.mark.parametrize(("share", "same"), [(0, True), (0.5, False), (1, False)])
 def test_the_best_network_is_kept_and_refitted_as_the_train_section_says(graph, share, same):
     job = small_job({"model.encoder": "ubpr", "train": {"max_steps": 8, "refit_share": share}})
-    fitted = train_network(job, graph, ("selected", "final"))
+    fitted = trained(job, graph, ("selected", "final"))
     notes, (selected, final) = fitted.notes, fitted.weights.values()
     assert notes["best_step"] == max(notes["curve"], key=lambda point: point["ndcg@20"])["step"]
     assert notes["step"] == 8 + share * notes["best_step"]
     assert np.array_equal(selected["items"], final["items"]) == same
-    shorter = train_network(small_job(job.model_dump(), {"train.max_steps": notes["best_step"]}), graph, ("selected",))
+    shorter = trained(small_job(job.model_dump(), {"train.max_steps": notes["best_step"]}), graph, ("selected",))
     assert np.array_equal(shorter.weights["selected"]["items"], selected["items"])
 
 
 def test_a_network_that_diverges_says_so(graph):
     with pytest.raises(TrainingError, match="not finite"):
-        train_network(small_job({"model.encoder": "rel-mf", "train.learning_rate": 1e30}), graph, ("selected",))
+        trained(small_job({"model.encoder": "rel-mf", "train.learning_rate": 1e30}), graph, ("selected",))
 
 
 def test_a_network_refuses_a_correction_that_it_would_ignore(graph):
     with pytest.raises(InputError, match="needs a graph encoder"):
-        train_network(small_job({"model.encoder": "neumf", "loss.popularity": "ipw"}), graph, ("selected",))
+        trained(small_job({"model.encoder": "neumf", "loss.popularity": "ipw"}), graph, ("selected",))
 
 
 def test_a_model_with_a_row_per_user_refuses_a_new_history(tmp_path):

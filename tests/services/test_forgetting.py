@@ -3,13 +3,13 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from tests.pipeline.test_forgetting import EXPORT, USER, holders, others
 
 from mccr_dist.errors import DamagedFile
 from mccr_dist.operations.erasing import erase_forgotten
 from mccr_dist.operations.forgetting import forget
 from mccr_dist.operations.rollback import rollback
 from mccr_dist.store import Location
+from tests.operations.test_forgetting import EXPORT, USER, holders, others
 from tests.pipeline.support import Crash, Night, published
 
 

@@ -11,12 +11,12 @@ from mccr_dist.config import Job
 from mccr_dist.config.training import TrainSettings
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.errors import InputError
-from mccr_dist.models.encoder_scorer import EncoderScorer
 from mccr_dist.models.registry import model_of
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.store.formats import read_arrays
-from mccr_dist.training import loop, validation
+from mccr_dist.training import loop
+from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import Learner
 from mccr_dist.training.memory import GIB, estimate, require_memory
 from mccr_dist.training.progress import Progress
@@ -54,7 +54,7 @@ def test_early_stopping(figures, min_steps, end, best):
 
 def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
     figures = iter([0.1, 0.3, 0.2, 0.2, 0.1, 0.3])  # four for the long run, two for the short
-    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, next(figures)))
+    monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, next(figures)))
     train, events = {"validate_every": 2, "patience": 2, "min_steps": 0, "refit_share": 0.5}, []
     settings = settings_for(tmp_path / "long", synthetic(), {"train": train | {"max_steps": 50}})
     long = api.run(settings, progress=events.append)
@@ -70,7 +70,7 @@ def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("share", "steps_behind_final"), [(1, 4), (0.5, 6)])
 def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch, share, steps_behind_final):
-    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, 0.5))
+    monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, 0.5))
     result = published(tmp_path, synthetic(), {"train": {"max_steps": 4, "validate_every": 4, "refit_share": share}})
     checkpoints = Checkpoints(folder_of(result) / "checkpoints")
     last = checkpoints.read(checkpoints.versions()[-1]).arrays
@@ -167,7 +167,7 @@ def test_a_step_grows_with_the_data_so_that_every_shard_is_soon_trained_on(shard
 
 
 def test_no_model_is_kept_before_every_shard_has_been_trained_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "validate", lambda *_: (0.5, 0.5))
+    monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, 0.5))
     train = {"micro_batches": 1, "validate_every": 1, "patience": 1, "min_steps": 0, "max_steps": 9}
     assert published(tmp_path, synthetic(), {"graph.shards": 5, "train": train}).metrics["training"]["best_step"] == 5
 
@@ -177,14 +177,14 @@ def test_by_default_validations_come_further_apart_as_training_goes_on():
     assert due == [20, 25, 30, 35, 40, 45, 50, 55, 60, 70, 80, 90, 105, 120]
 
 
-def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny, monkeypatch):
-    graph, catalogues = tiny(2)[0], []
-    encoder = encoder_for(small_job(), graph, shaken=True)
-    monkeypatch.setattr(validation, "EncoderScorer", lambda *both: catalogues.append(both[1]) or EncoderScorer(*both))
+def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny):
+    graph, job = tiny(2)[0], small_job({"split.kind": "random"})
+    encoder, vectors = encoder_for(job, graph, shaken=True), []
     for indices in ([0], [1], [0, 1]):
-        assert validation.validate(encoder, graph, [edges_for(encoder, graph, index) for index in indices], 100, ALONE)
-    first, second, both = (items.embeddings.overall for items in catalogues)
-    assert_close((first + second) / 2, both)
+        feed = Feed(job, graph, encoder, ALONE, with_validation=False, ahead=False)
+        feed.validated, feed.own_shards = len(indices), [edges_for(encoder, graph, index) for index in indices].copy
+        vectors.append(feed.judged(encoder)[0].model.item_vectors)
+    assert_close((vectors[0] + vectors[1]) / 2, vectors[2])
 
 
 def test_a_step_averages_its_micro_batches(tiny):

@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 import torch
 
-from mccr_dist.data.features import ItemState
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.losses import loss_terms
 from mccr_dist.models.propagation import embed_items, embed_users, item_sums
@@ -33,20 +32,20 @@ def state_at(graph, job):
     past, users, items = edges_for(encoder, graph).at(moment), np.array(user_ids(graph)), np.array(item_ids(graph))
     pairs = pd.MultiIndex.from_arrays([users[past.ends["user"]], items[past.ends["item"]]])
     tables = (
-        pd.DataFrame(
-            np.hstack([ItemState.at(graph.timeline, moment, len(items)).features, past.degrees["item"]]), items
-        ),
+        pd.DataFrame(np.hstack([past.snapshot.item_state().features, past.degrees["item"]]), items),
         pd.DataFrame(np.hstack([past.history.user_features(past.visible, moment), past.degrees["user"]]), users),
         pd.DataFrame({"strength": past.strength, "views": past.message_masks}, pairs),
     )
     return [table.sort_index() for table in tables]
 
 
-def test_no_feature_degree_or_weight_sees_past_its_moment(tmp_path, graph):
+@pytest.mark.parametrize("case", [{}, {"model.rating_weights": 2, "graph.thresholds.overall": "user_mean"}], ids=str)
+def test_no_feature_degree_or_weight_sees_past_its_moment(tmp_path, case):
+    graph = prepared(tmp_path / "as it was", FRAME, BY_TIME, case)
     rng, other = np.random.default_rng(0), FRAME.copy()
     for column in (["user_id", "item_id"], ["overall", "aroma"]):
         other.loc[CUT:, column] = other.loc[CUT:, column].to_numpy()[rng.permutation(len(FRAME) - CUT)]
-    job, changed = small_job(BY_TIME), prepared(tmp_path, other, BY_TIME)
+    job, changed = small_job(BY_TIME, case), prepared(tmp_path, other, BY_TIME, case)
     assert not np.array_equal(changed.timeline.item, graph.timeline.item)
     for mine, theirs in zip(state_at(graph, job), state_at(changed, job), strict=True):
         pd.testing.assert_frame_equal(mine, theirs, atol=1e-5)

@@ -172,7 +172,7 @@ def _split(context: Context, reading: Reading, counted: _Counted, turn: int, lat
         obstacle = "hardly any of the newest ratings are of a user and an item that were seen before"
         return _split(context, reading, counted, turn, latest, obstacle)
     times = plan.summary if plan else None
-    return _Split(splitter, training if ends is None else recent, histograms, ends, times, warnings)
+    return _Split(splitter, recent, histograms, ends, times, warnings)
 
 
 def _read_and_clean(

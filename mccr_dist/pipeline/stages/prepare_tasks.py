@@ -125,15 +125,16 @@ def count_training(
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Counter[float]]]:
     """A shard's items, their sums [items, 4], and the training values of the views that are cut at their median.
 
-    The sums are of the training rows, the validation rows, those of them whose user has trained, and all by recency.
+    The sums are of the training rows, the validation rows, those of them whose user has trained, and the training
+    rows by recency.
     """
     table = read_table(run / _rows_name(index, turn))
     roles, (ids, users) = splitter.roles(table), encode(table[columns.USER])
     training, validation = roles == TRAINING, roles == VALIDATION
     returning = validation & (np.bincount(users[training], minlength=len(ids))[users] > 0)
-    recent = np.zeros(len(table))
+    recent = training.astype(float)
     if ends is not None:
-        recent = np.exp2(np.searchsorted(ends, splits.times(table, splitter.latest)) / len(ends) * _HALVINGS)
+        recent *= np.exp2(np.searchsorted(ends, splits.times(table, splitter.latest)) / len(ends) * _HALVINGS)
     items, places = np.unique(pc.index_in(table[columns.ITEM], splitter.items).to_numpy(), return_inverse=True)
     sums = [np.bincount(places, weights, len(items)) for weights in (training, validation, returning, recent)]
     table = table.filter(training)
@@ -179,14 +180,15 @@ def write_shard(
 
     values = [table[view].to_numpy()[order] for view in cuts]
     training = role == TRAINING
-    masks = views.view_masks(values, list(cuts.values()), user, training)
+    dated = table[columns.TIME].null_count < len(table) or ends is not None
+    time = splits.times(table, splitter.latest)[order] if dated else None
+    known, when = (training, None) if ends is None else (role != UNUSED, time)
+    masks = views.view_masks(values, list(cuts.values()), user, known, when)
     span = np.float32(overall.high - overall.low or 1)
     lift = np.nan_to_num(values[0] - views.user_means(values[0], user, training)) / span
     distribution = views.criterion_distribution(views.degrees(user[training], masks[training], len(ids), len(cuts)))
     weighted = columns.WEIGHT in table.column_names and columns.WEIGHT not in cuts
     weight = table[columns.WEIGHT].to_numpy()[order] if weighted else None
-    dated = table[columns.TIME].null_count < len(table) or ends is not None
-    time = splits.times(table, splitter.latest)[order] if dated else None
     shard = Shard(
         user, item, masks, role, lift, distribution, time, np.stack(values, axis=1).astype(np.float32), weight
     )

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,11 @@ from mccr_dist.evaluation.bias import criterion_classes
 from mccr_dist.evaluation.checks import list_faults
 from mccr_dist.evaluation.checks.accuracy import FIGURE
 from mccr_dist.evaluation.tally import ListTally
-from mccr_dist.models.store import ModelStore
+from mccr_dist.evaluation.validation import measure
+from mccr_dist.models.rankers import list_ranker, with_dials
 from mccr_dist.monitoring.events import UsersScored
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.filters import Filters, filters_of
-from mccr_dist.pipeline.list_making import list_ranker
-from mccr_dist.pipeline.scoring import load_ranker, measure
 from mccr_dist.pipeline.stage import RECOMMEND
 from mccr_dist.pipeline.stages.similar import write_similar
 from mccr_dist.ranking.list_tables import fallback_table, personal_table
@@ -47,17 +46,16 @@ class _Written:
 def recommend(context: Context) -> None:
     """The main list's manifest is written last, and names the others."""
     started = time.perf_counter()
-    job, run, models, data = context.job, context.run, ModelStore(context.run), context.dataset("final")
+    job, run, data = context.job, context.run, context.dataset("final")
     filters = filters_of(job)  # only now, since the files may have been edited while the model trained
-    info, manifests = models.info(), {}
-    ranker = load_ranker(models, info, data, job.lists, context.service)
+    ranker, manifests = with_dials(context.ranker("final"), data, job.lists), {}
     final = _measure_final(context, ranker)
     for folder in ("topn/", "lists/", "similar/"):
         run.remove(RECOMMEND.files, folder)
     for name, given in filters.items():
         allowed = given.candidates(context.graph)
         write_arrays(run.list_file(name, "candidates.safetensors"), {"items": allowed})
-        ruled = list_ranker(ranker, info, data, job.for_list(name), allowed)
+        ruled = list_ranker(ranker, data, job.for_list(name), allowed)
         manifests[name] = _write_list(context, name, ruled, given)
         if name:
             write_manifest(run.list_folder(name) / "_manifest.json", manifests[name])
@@ -120,9 +118,9 @@ def _write_list(context: Context, name: str | None, ranker: Ranker, given: Filte
 def _measure_final(context: Context, ranker: Ranker) -> dict[str, Any]:
     """The very ranker that makes the lists, given the training rows of some users and asked for the validation rows."""
     rankers = {"model": ranker}
-    if ranker.item_item_weight and not ranker.view:
-        rankers["without_item_item"] = replace(ranker, item_item_weight=0)
-    tallies = measure(rankers, context.dataset("selected"), min(context.job.evaluation.max_users, _FINAL_USERS))
+    if ranker.weights.get("item_item") and not ranker.view:
+        rankers["without_item_item"] = ranker.without("item_item")
+    tallies = measure(rankers, context.graph, context.engine.map, min(context.job.evaluation.max_users, _FINAL_USERS))
     return {"users": tallies["model"].users, "systems": {name: {FIGURE: one.ndcg} for name, one in tallies.items()}}
 
 

@@ -1,24 +1,21 @@
 """Models that cannot be a graph encoder, and are trained on a CPU with all the ratings in memory."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from mccr_dist.config.model import ModelSettings
+from mccr_dist.config.model import LossSettings, ModelSettings
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.graph.wiring import Side
 from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
-from mccr_dist.models.losses import Comparisons, comparison_loss
-from mccr_dist.models.ops.sparse import Pairs
 from mccr_dist.ranking.scorer import Scorer
+from mccr_dist.research.comparators.batches import Batch
 from mccr_dist.research.comparators.ratings import Ratings
 from mccr_dist.research.comparators.scorers import DenseScorer, FactorScorer
+from mccr_dist.research.comparators.training import train_network
 from mccr_dist.store.formats import Arrays
 
 
@@ -27,49 +24,10 @@ class NetworkSettings(ModelSettings):
     """The size of an embedding."""
 
 
-@dataclass(frozen=True)
-class Batch:
-    """One step's work.
-
-    Attributes:
-        share: The share of the ratings that a step takes.
-        targets: That share of the likes, as indices into the ratings.
-        epoch: How many passes over the likes came before.
-        comparisons: Draws the rows of the job's ranking loss for some targets: CPR's, or else BPR's.
-    """
-
-    ratings: Ratings
-    share: float
-    targets: np.ndarray
-    epoch: float
-    rng: np.random.Generator
-    comparisons: Callable[[np.ndarray], list[Comparisons]]
-
-    def ranking_loss(self, score: Callable[[Pairs], Tensor], targets: np.ndarray | None = None) -> Tensor:
-        """The job's ranking loss under `score`, by default on the batch's own targets."""
-        groups = self.comparisons(self.targets if targets is None else targets)
-        return comparison_loss(groups, [score(group.pairs) for group in groups])
-
-    def some(self, count: int) -> np.ndarray:
-        """The batch's share of the numbers below `count`, in rising order."""
-        return np.sort(self.rng.choice(count, min(max(round(self.share * count), 1), count), replace=False))
-
-    def any_items(self, count: int) -> np.ndarray:
-        return self.rng.choice(self.ratings.pool, count)
-
-    def with_unrated(self) -> tuple[Pairs, Tensor]:
-        """Some ratings, and for each an unrated pair of its user; with their values [pairs, views], 0 if unrated."""
-        ratings, chosen = self.ratings, self.some(len(self.ratings.masks))
-        users, others = ratings.ends["user"][chosen], self.any_items(len(chosen))
-        unrated = ~ratings.has(users, others)
-        pairs = ratings.pairs(
-            np.append(users, users[unrated]), np.append(ratings.ends["item"][chosen], others[unrated])
-        )
-        return pairs, torch.from_numpy(np.pad(ratings.values[chosen], ((0, unrated.sum()), (0, 0))))
-
-
 class Network(nn.Module, ABC):
     """Parameters with a row per node live in `tables`, under names that start with their side."""
+
+    shardable = ()
 
     def __init__(self, settings: Any, sizes: GraphInfo) -> None:
         super().__init__()
@@ -88,6 +46,11 @@ class Network(nn.Module, ABC):
         for name in names:
             self.add_table("user", name, width)
             self.add_table("item", name, width)
+
+    def penalty(self, name: str, settings: LossSettings) -> float:
+        """The weight of a parameter's sum of squares in the loss."""
+        per_row = settings.row_l2 / len(self.get_parameter(name)) if name.startswith("tables.") else 0
+        return settings.penalty(self.sizes.training_ratings) + per_row
 
     def both(self, name: str) -> tuple[Tensor, Tensor]:
         """The users' and the items' table of this name."""
@@ -153,7 +116,8 @@ class NetworkModel(Model):
     sections = ("loss", "train")
 
     def fit(self, fitting: Fitting) -> Fitted:
-        return fitting.train_network()
+        data = fitting.datasets["selected"]
+        return next(data.map(train_network, [fitting.job], self.network, data.graph, list(fitting.datasets)))
 
     def scorer(self, weights: Arrays, data: Dataset) -> Scorer:
         return self.network.scorer(weights, self.settings, data.graph.info)

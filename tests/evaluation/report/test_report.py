@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import mccr_dist
+from mccr_dist.evaluation.report import writing as report
 from mccr_dist.evaluation.report.charts import bars, lines, ticks
 from mccr_dist.monitoring.events import Notice
-from mccr_dist.pipeline.stages import report
 from mccr_dist.store import Location
 from tests import helpers
 

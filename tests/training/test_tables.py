@@ -16,10 +16,10 @@ from mccr_dist.monitoring.events import Notice, StepDone, ignore
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.params.ranks import Ranks
 from mccr_dist.params.row_exchange import RowBlocks
-from mccr_dist.pipeline.stages.encoder_training import Initializer
 from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store.formats import read_arrays
-from mccr_dist.training import sharded_learner
+from mccr_dist.training import tables
+from mccr_dist.training.initial import Initializer
 from mccr_dist.training.loop import Trainer
 from mccr_dist.training.task import TrainingTask
 from tests.helpers import assert_valid_lists, folder_of, lists_of, published, settings_for, synthetic
@@ -44,7 +44,7 @@ def assert_alike(one, other, tolerance=2e-5):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_they_reach_the_weights_and_figures_of_whole_tables(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(sharded_learner, "_CPU_ROWS", 32)
+    monkeypatch.setattr(tables, "_CPU_ROWS", 32)
     whole, sharded = (published(tmp_path / str(len(how)), FRAME, case, how) for how in ({}, SHARDED))
     for name in ("selected", "final"):
         assert_alike(*(read_arrays(folder_of(one) / f"model/{name}.safetensors") for one in (whole, sharded)))
@@ -53,7 +53,7 @@ def test_they_reach_the_weights_and_figures_of_whole_tables(tmp_path, monkeypatc
 
 
 def test_validation_may_rank_only_the_most_rated_items(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharded_learner, "VALIDATED_ITEMS", 40)
+    monkeypatch.setattr(tables, "VALIDATED_ITEMS", 40)
     result = published(tmp_path, FRAME, SHARDED, {"split.kind": "time"})
     assert_valid_lists(lists_of(result), FRAME, 10)
     assert all(point["ndcg@20"] > 0 for point in result.metrics["training"]["curve"])
@@ -92,7 +92,7 @@ def rank_of_three(rank, settings, run, rendezvous):
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=3)
     _, notices, learner = train(settings, run, "sharded", Ranks(ALONE.device, rank, 3), stop_at=3)
     assert rank or "resuming from the checkpoint of step 2, from storage" in notices
-    assert all(len(rows) <= 25 for table in learner.tables.values() for rows in table.values())
+    assert all(len(rows) <= 25 for table in learner.tables.rows.values() for rows in table.values())
     assert not learner.model.tables["item_global"].numel()
     torch.distributed.destroy_process_group()
 

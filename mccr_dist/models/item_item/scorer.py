@@ -1,44 +1,43 @@
-"""The item-item model: for each item, what a like of it adds to a few others. `models.item_item` fits it."""
+"""Scoring with the item-item weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
 
-from mccr_dist.data.shards import GraphStore
 from mccr_dist.jit import cached_fast_jit, cached_jit
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 from mccr_dist.store.formats import Arrays
 
-SHARPNESS = 1.7
-
 
 @dataclass(eq=False)
 class ItemItem(Scorer):
-    """A like of item i adds row i of `weights` [covered, covered], which covers the first and most rated items."""
+    """A like of item i adds row i of `weights` [size, size], which reach as far as the last covered item.
+
+    `covered` is the number of items that it was fitted on. With `by_time`, a user's later likes weigh more.
+    """
 
     weights: scipy.sparse.csr_matrix
-
-    @property
-    def covered(self) -> int:
-        return self.weights.shape[0]
+    covered: int
+    by_time: bool = False
 
     @classmethod
-    def of(cls, stored: Arrays) -> "ItemItem":
-        """The first release stored no offsets, but rows of one length."""
+    def of(cls, stored: Arrays, by_time: bool = False) -> "ItemItem":
+        """The first release stored no offsets, but rows of one length. Without `covered`, every row is."""
         columns, weights = stored["columns"], stored["weights"]
         offsets = stored["offsets"] if "offsets" in stored else np.arange(len(columns) + 1) * columns.shape[1]
-        return cls(scipy.sparse.csr_matrix((weights.ravel(), columns.ravel(), offsets), (len(offsets) - 1,) * 2))
+        matrix = scipy.sparse.csr_matrix((weights.ravel(), columns.ravel(), offsets), (len(offsets) - 1,) * 2)
+        return cls(matrix, int(stored["covered"][0]) if "covered" in stored else len(offsets) - 1, by_time)
 
     def arrays(self) -> Arrays:
-        return {"offsets": self.weights.indptr, "columns": self.weights.indices, "weights": self.weights.data}
+        return dict(zip(("offsets", "columns", "weights"), self._csr, strict=True), covered=np.array([self.covered]))
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         """The same users are often scored several times running, under other dials or for their reasons."""
-        liked, (earlier, scores) = users.liked, users.memo.get(self, (None, None))
+        liked, (earlier, scores) = self._weighted(users).liked, users.memo.get(self, (None, None))
         if earlier is not None and earlier.shape == liked.shape and not (earlier != liked).nnz:
             return Scores.plain(users, sparse=scores)
-        found = _product(liked.indptr, liked.indices, liked.data, *self.arrays().values(), self._terms(liked))
+        found = _product(liked.indptr, liked.indices, liked.data, *self._csr, self._terms(liked))
         scores = scipy.sparse.csr_matrix(found, liked.shape)
         scores.has_sorted_indices = True
         users.memo[self] = liked, scores
@@ -49,28 +48,40 @@ class ItemItem(Scorer):
 
     def credit(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
         offsets, ratings = users.ratings()
-        return _credit(offsets, users.shard.item[ratings], users.like_weights(), *self.arrays().values(), items)
+        return _credit(offsets, users.shard.item[ratings], self._weighted(users).like_weights(), *self._csr, items)
 
-    def carried_over(self, source: GraphStore, graph: GraphStore, most_items: int | None) -> "ItemItem":
-        """The same by another graph's item indices. What falls outside its first `most_items` is dropped."""
-        size, places = min(graph.info.rated_items, most_items or graph.info.items), source.item_places(graph)
-        entries = self.weights.tocoo()
+    def neighbours(self, items: np.ndarray) -> scipy.sparse.csr_matrix:
+        size, starts = self.weights.shape[0], np.arange(len(items) + 1)
+        inside = scipy.sparse.csr_matrix((items < size, np.minimum(items, size - 1), starts), (len(items), size), "f4")
+        return inside @ self.weights
+
+    def moved(self, places: np.ndarray) -> "ItemItem":
+        """The same with item i at index `places[i]`. One whose place is -1 is dropped."""
+        entries, size = self.weights.tocoo(), max(places[: self.weights.shape[0]].max(initial=0) + 1, 1)
         rows, columns = places[entries.row], places[entries.col]
-        kept = (np.minimum(rows, columns) >= 0) & (np.maximum(rows, columns) < size)
-        return ItemItem(scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size)))
+        kept = np.minimum(rows, columns) >= 0
+        weights = scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size))
+        return replace(self, weights=weights)
 
-    def sharpened(self, vectors: np.ndarray) -> "ItemItem":
+    def sharpened(self, vectors: np.ndarray, sharpness: float) -> "ItemItem":
         """With each pair's weight raised or lowered by the cosine of its items' `vectors`."""
-        weights = self.weights
-        factors = np.exp(SHARPNESS * _cosines(weights.indptr, weights.indices, vectors))
-        return ItemItem(
-            scipy.sparse.csr_matrix((weights.data * factors, weights.indices, weights.indptr), weights.shape)
-        )
+        offsets, columns, weights = self._csr
+        weights = weights * np.exp(np.float32(sharpness) * _cosines(offsets, columns, vectors))
+        return replace(self, weights=scipy.sparse.csr_matrix((weights, columns, offsets), self.weights.shape))
+
+    @property
+    def _csr(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return self.weights.indptr, self.weights.indices, self.weights.data
+
+    def _weighted(self, users: UserBatch) -> UserBatch:
+        return users.by_recency() if self.by_time else users
 
     def _terms(self, liked: scipy.sparse.csr_matrix) -> np.ndarray:
         """The most items that each user's likes can reach."""
         starts, stops = (self.weights.indptr.take(liked.indices + end, mode="clip") for end in (0, 1))
-        return np.diff(np.append(0, np.cumsum(stops - starts, dtype=np.int64))[liked.indptr]).clip(max=self.covered)
+        return np.diff(np.append(0, np.cumsum(stops - starts, dtype=np.int64))[liked.indptr]).clip(
+            max=self.weights.shape[0]
+        )
 
 
 @cached_jit

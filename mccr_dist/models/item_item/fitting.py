@@ -14,6 +14,7 @@ import scipy.sparse
 
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.views import in_view
 from mccr_dist.jit import cached_fast_jit
 
@@ -36,15 +37,16 @@ _LONGEST_HISTORY = 4096
 
 @dataclass(frozen=True)
 class Likes:
-    """`scaled` [users, covered] has the Gram matrix A. `penalties` and `counts` are each item's."""
+    """`scaled` [users, covered] has the Gram matrix A of the covered `items`. `penalties` and `counts` are theirs."""
 
     scaled: scipy.sparse.csr_matrix
     penalties: np.ndarray
     counts: np.ndarray
+    items: np.ndarray
 
     @classmethod
-    def of(cls, liked: scipy.sparse.csr_matrix, covered: int, settings: ItemItemSettings) -> "Likes":
-        """From weighted likes [users, items]."""
+    def of(cls, liked: scipy.sparse.csr_matrix, items: np.ndarray, settings: ItemItemSettings) -> "Likes":
+        """From weighted likes [users, all items]."""
         sizes, squares = np.diff(liked.indptr), liked.data.astype(np.float64) ** 2
         weights = np.repeat(np.maximum(sizes, 1) ** -settings.user_power, sizes)
         weights *= squares.sum() / (weights @ squares or 1)
@@ -52,26 +54,25 @@ class Likes:
         penalties = settings.l2 + settings.count_l2 * diagonal
         values = (liked.data * np.sqrt(weights / penalties[liked.indices])).astype(np.float32)
         scaled = scipy.sparse.csr_matrix((values, liked.indices, liked.indptr), liked.shape)
-        return cls(scaled[:, :covered], penalties[:covered], counts[:covered])
+        return cls(scaled[:, items], penalties[items], counts[items], items)
 
     @classmethod
-    def read(cls, graph: GraphStore, with_validation: bool, settings: ItemItemSettings, timed: bool) -> "Likes":
-        """With `timed`, older likes weigh less, and no more items are covered than have two fresh ratings' worth."""
-        info, parts = graph.info, []
-        covered = min(settings.max_items or info.items, info.rated_items)
-        if timed:
-            timeline, now = graph.timeline, graph.timeline.now(with_validation)
-            recency = np.exp2(-timeline.ages(now) / HALF_LIFE / 2).astype(np.float32)  # a pair's is a product of two
-            lively = np.count_nonzero(timeline.decayed(now, info.items, np.array([HALF_LIFE])) >= 2)
-            covered = min(covered, max(int(lively), _LEAST_LIVELY))
+    def read(cls, snapshot: Snapshot, settings: ItemItemSettings) -> "Likes":
+        graph, parts = snapshot.graph, []
         for shard in map(graph.shard, range(_shards_read(graph))):
-            weights = None
-            if timed and shard.time is not None:
-                weights = recency[
-                    timeline.period_of(shard.time[shard.visible(with_validation) & in_view(shard.masks, 0)])
-                ]
-            parts.append(shard.liked(with_validation, info.items, weights))
-        return cls.of(scipy.sparse.vstack(parts, "csr"), covered, settings)
+            liked = snapshot.visible(history := snapshot.history(shard)) & in_view(shard.masks, 0)
+            weights = snapshot.weights(history, liked, 2 * HALF_LIFE)  # a pair's weight is a product of two
+            parts.append(shard.liked(snapshot.with_validation, graph.info.items, weights))
+        return cls.of(scipy.sparse.vstack(parts, "csr"), covered_items(snapshot, settings), settings)
+
+
+def covered_items(snapshot: Snapshot, settings: ItemItemSettings) -> np.ndarray:
+    """The items most rated of late, as rising indices. Where ratings age, those with two fresh ratings' worth."""
+    recent = snapshot.decayed(HALF_LIFE)
+    count = min(np.count_nonzero(snapshot.degrees[:, -1]), settings.max_items or len(recent))
+    if snapshot.clock.dated:
+        count = min(count, max(np.count_nonzero(recent >= 2), _LEAST_LIVELY))
+    return np.sort(np.argsort(-recent, kind="stable")[:count])
 
 
 @dataclass(frozen=True)

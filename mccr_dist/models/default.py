@@ -1,0 +1,52 @@
+"""The default model, which docs/model.md describes. A comparator takes MCCR's place in the same recipe."""
+
+from dataclasses import replace
+
+from mccr_dist.models.base import Dataset, Model
+from mccr_dist.models.item_item.component import ItemItemModel, beside_model, sharpened
+from mccr_dist.models.predicted_ratings import PredictedRatings
+from mccr_dist.models.recipe import Blend, Recipe
+from mccr_dist.models.trending import Trending, TrendingSettings
+from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.scorer import Scores, UserBatch
+
+DATED_BLENDS = [{"model": own, "item_item": weight} for own in (0.7, 0.35, 1.0) for weight in (0.5, 0, 1, 2)]
+UNDATED_BLENDS = [{"model": 1.0, "item_item": weight} for weight in (0.75, 0, 0.3, 2)]
+SHARPENED_BLEND = {"model": 1.0, "item_item": 0.5, "sharpening": 1.7}
+
+
+class Default(Recipe):
+    @property
+    def by_time(self) -> bool:
+        return getattr(self.job.model, "time", False)
+
+    def components(self) -> dict[str, Model]:
+        """Trending adds to no score. It makes the list of a user of whom the model knows nothing."""
+        components = {"model": self.model, "ratings": PredictedRatings(None), "trending": Trending(TrendingSettings())}
+        if "item_item" in self.model.sections:
+            components["item_item"] = ItemItemModel(self.job.item_item, self.by_time)
+        return components
+
+    def parts(self, ranker: Ranker, users: UserBatch) -> dict[str, Scores]:
+        taste = ranker.model.score(users, ranker.view)
+        parts = {"model": taste.times(ranker.weights["model"])}
+        if (exposure := ranker.exposure(users)) is not None:
+            parts["exposure"] = exposure
+        if ranker.weights["item_item"] and not ranker.view:
+            parts["item_item"] = beside_model(ranker, users, taste)
+        if (satisfaction := ranker.predicted_satisfaction(users)) is not None:
+            parts["satisfaction"] = satisfaction
+        return parts
+
+    def blends(self, data: Dataset, earlier: Blend, kept: set[str]) -> list[Blend]:
+        if "item_item" not in self.model.sections:
+            return [{"model": 1.0, "item_item": 0}]
+        blends = DATED_BLENDS if self.by_time and data.snapshot.clock.dated else [*UNDATED_BLENDS, SHARPENED_BLEND]
+        blends = [earlier] if "item_item" in kept else blends
+        if (given := self.job.item_item.weight if self.job.item_item.enabled else 0) is None:
+            return blends
+        return [{"model": own, "item_item": given} for own in dict.fromkeys(blend["model"] for blend in blends)]
+
+    def blended(self, ranker: Ranker, blend: Blend, data: Dataset) -> Ranker:
+        ranker = replace(ranker, weights=blend)
+        return sharpened(ranker, data) if blend.get("sharpening") else ranker
