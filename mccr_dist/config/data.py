@@ -27,7 +27,7 @@ class SplitSettings(Section):
     newest, and `files` those in `validation`."""
     share: float = Field(default=0.1, ge=0, lt=1)
     """The share held out by `random`, `balanced` and `time`. Where `auto` goes by time, it holds out one
-    [window](time.md#the-clock) if that is less."""
+    [window](model.md#windows-periods-moments-and-snapshots) if that is less."""
     seed: int | None = Field(default=None, ge=0, lt=2**32)
     """Decides the split alone, so that several seeds can train on one split. By default the job's `seed`."""
     last: int = Field(default=1, ge=1)

@@ -17,9 +17,9 @@ class ListSettings(Section):
     """Who gets a list, from which items, in what order."""
 
     popularity: Annotated[float, Earlier(1)] = Field(default=1, ge=0, le=10)
-    """The weight of [exposure](time.md#exposure). 1 predicts what users will do, and 0 ranks by taste alone."""
+    """The weight of [exposure](model.md#exposure). 1 predicts what users will do, and 0 ranks by taste alone."""
     satisfaction: Annotated[float, Earlier(0)] = Field(default=0, ge=0, le=100)
-    """The weight of the [predicted rating](criteria.md), for lists of what users will enjoy. Try 1 to 3. A list by
+    """The weight of the [predicted rating](model.md), for lists of what users will enjoy. Try 1 to 3. A list by
     criteria takes 0 to mean its usual weight."""
     rank_by: str = "overall"
     """Whose predicted rating counts: `overall`, or a criterion's name for lists such as "best for aroma"."""

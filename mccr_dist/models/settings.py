@@ -22,7 +22,7 @@ class EncoderSettings(ModelSettings):
     negative_slope: float = Field(default=1, gt=0, le=1)
     """The slope of the LeakyReLU on scores; 1 leaves them as they are."""
     time: Annotated[bool, Earlier(False)] = True
-    """Under a split by time, [train as it is served](time.md): a user's past predicts their next likes. There is then
+    """Under a split by time, [train as it is served](model.md): a user's past predicts their next likes. There is then
     no item bias, and the targets are a window of ratings, not a random share."""
     exposure: Annotated[bool, Earlier(False)] = True
     """With `time`, learn taste net of how much each item was being picked up anyway."""
