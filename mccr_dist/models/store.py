@@ -34,13 +34,7 @@ class ModelInfo:
     blend: dict[str, float]
     training: dict[str, Any]
     seconds: float
-    trending_half_life: float = 1
-
-    @classmethod
-    def of(cls, content: dict[str, Any]) -> "ModelInfo":
-        """An earlier release had a key for each weight of the blend."""
-        blend = {"model": content.get("model_weight", 1), "item_item": content.get("item_item_weight", 0)}
-        return from_stored(cls, {"blend": blend} | content)
+    trending_half_life: float | None = None
 
     @property
     def model(self) -> Model:
@@ -59,7 +53,7 @@ class ModelStore:
         content = read_manifest(self.run / "model/manifest.json")
         if content is None:
             raise InputError(f"Run {self.run.id} has no model. Run `mccr train` first.")
-        return ModelInfo.of(content)
+        return from_stored(ModelInfo, content | {"blend": stored_blend(content)})
 
     def commit(self, info: ModelInfo) -> None:
         write_manifest(self.run / "model/manifest.json", asdict(info))
@@ -76,8 +70,14 @@ class ModelStore:
             return held.arrays
         if (name := file_name(component, which)) in info.files:
             return read_arrays(self.run / f"model/{name}.safetensors", info.files[name])
-        return {"half_life": np.array([info.trending_half_life])} if component == "trending" else None
+        return {"half_life": np.array([info.trending_half_life or 1])} if component == "trending" else None
 
 
 def file_name(component: str, which: Which) -> str:
     return which if component == MAIN else f"{component.replace('_', '-')}-{which}"
+
+
+def stored_blend(manifest: dict[str, Any]) -> dict[str, float]:
+    """An earlier release had a key for each weight."""
+    earlier = {"model": manifest.get("model_weight", 1), "item_item": manifest.get("item_item_weight", 0)}
+    return manifest.get("blend", earlier)

@@ -6,7 +6,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from mccr_dist.config.serving import DIALS
-from mccr_dist.models.store import ModelInfo
+from mccr_dist.models.store import stored_blend
 from mccr_dist.monitoring.events import StageName
 from mccr_dist.store.runs import GRAPH_FILES, LIST_FILES, RunFolder
 
@@ -53,7 +53,7 @@ def _training_metrics(model: Json) -> Json:
         "encoder": model["settings"]["encoder"],
         "steps": notes["phase_start"],
         "refit_steps": notes["step"] - notes["phase_start"],
-        **{f"{name}_weight": weight for name, weight in ModelInfo.of(model).blend.items()},
+        **{f"{name}_weight": weight for name, weight in stored_blend(model).items()},
         "item_item_drift": notes.get("item_item_drift", 0),
     }
     return {"training": training | {name: notes.get(name) for name in kept}}

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+from mccr_dist.config.model import ItemItemSettings
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.splits import TRAINING, VALIDATION
+from mccr_dist.models.item_item.fitting import covered_items
 from tests.helpers import item_ids, placed, prepared, synthetic
 
 FRAME = synthetic(200, 100, 4000)
@@ -55,7 +58,9 @@ def test_a_few_bad_times_count_as_the_oldest(tmp_path, value, warning):
     assert graph.info.summary["times"]["last"] == FRAME.time[ROWS % 10 > 0].max()
 
 
-def test_the_order_of_the_items_counts_the_newest_ratings(tmp_path):
+def test_an_item_launched_after_the_cut_comes_last_and_is_still_covered_by_the_final_item_item_model(tmp_path):
     favourite = FRAME.item_id.value_counts().index[3]
     graph, _, _ = graph_for(tmp_path, FRAME.time.mask(FRAME.item_id == favourite, FRAME.time.max() + ROWS))
-    assert graph.item_degrees(False)[0, -1] == 0 and item_ids(graph)[0] == favourite
+    place, few = item_ids(graph).index(favourite), ItemItemSettings(max_items=5)
+    assert not graph.item_degrees(False)[place:, -1].any()
+    assert [place in covered_items(Snapshot(graph, final), few) for final in (False, True)] == [False, True]

@@ -55,12 +55,12 @@ def brute_force(result, rows, case):
         bias = weights["tables.item_bias"].T
         raw += torch.cat([bias[:1], bias[:1] + bias[1:]])[:, None]
     if signal:
-        head = liked[0, :, : signal.get("max_items")]
+        most_rated = np.argsort(-np.bincount(rows.item), kind="stable")[: signal.get("max_items")]
+        head = liked[0][:, most_rated]
         liked_together = head.T @ head > 0
         linear = head @ (torch.from_numpy(plain.ease(head.numpy(), 5)) * liked_together)
-        covered = raw[0, :, : head.shape[1]]
         standardised = (linear / linear.square().mean(1)[:, None].sqrt()).nan_to_num()
-        covered += 0.7 * covered.std(1, correction=0)[:, None] * standardised
+        raw[0][:, most_rated] += 0.7 * raw[0, :, : head.shape[1]].std(1, correction=0)[:, None] * standardised
     scores = functional.leaky_relu(raw, 0.01)
     if case.get("model.adjustment") != "none":
         training = plain.adjacency(rows[rows.role == TRAINING], VIEWS, *liked.shape[1:])
