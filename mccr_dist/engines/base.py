@@ -23,6 +23,12 @@ class Engine(Protocol):
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         """`function(item, *shared)` for each item, in order. A task may run more than once."""
 
+    def keep(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
+        """`map`, but the results' tensors may stay where they were made. Only other tasks can then read them."""
+
+    def together(self, *functions: Callable[[], T]) -> list[T]:
+        """Call functions that give the engine work, side by side where it can. The first runs on this thread."""
+
     def aside(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, for work that is too large for the driver. It may itself call `map`.
 

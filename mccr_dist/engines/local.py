@@ -28,6 +28,12 @@ class LocalEngine:
     def map(function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         return (function(item, *shared) for item in items)
 
+    keep = map
+
+    @staticmethod
+    def together(*functions: Callable[[], T]) -> list[T]:
+        return [function() for function in functions]
+
     @staticmethod
     def aside(function: Callable[..., T], *arguments: Any) -> T:
         return function(*arguments)

@@ -24,6 +24,11 @@ Which = Literal["selected", "final"]
 """`selected` has never seen a validation row, and is measured on them. `final` has seen all, and makes the lists."""
 
 
+def in_turn(function: Callable[..., Any], items: Sequence[Any], *shared: Any) -> Iterator[Any]:
+    """A `map` that runs its tasks in this process."""
+    return (function(item, *shared) for item in items)
+
+
 @dataclass(frozen=True)
 class Dataset:
     """The ratings that a model may see, and the means to work on them.
@@ -34,6 +39,7 @@ class Dataset:
         map: `map(function, items, *shared)` runs a task for each item on the engine.
         device: Where tasks keep their tensors.
         aside: `aside(function, *arguments)` calls a function that holds whole tables; away from the driver, if need be.
+        keep: `map`, for results whose tensors are large and are read only by other tasks.
     """
 
     graph: GraphStore
@@ -41,6 +47,7 @@ class Dataset:
     map: Callable[..., Iterator[Any]]
     device: str
     aside: Callable[..., Any] = operator.call
+    keep: Callable[..., Iterator[Any]] = in_turn
 
     @property
     def snapshot(self) -> Snapshot:

@@ -8,7 +8,7 @@ import numpy as np
 
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.splits import VALIDATION
-from mccr_dist.models.base import Dataset, Fitted, Fitting, Model, Which
+from mccr_dist.models.base import Dataset, Fitted, Fitting, Model, Which, in_turn
 from mccr_dist.models.rating_prediction import RatingModel, fit_ratings
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.store.formats import Arrays, from_stored
@@ -44,7 +44,7 @@ def validation_errors(model: RatingModel, data: Dataset) -> dict[str, dict[str, 
 def _fitted(data: Dataset, kept: Sequence[Which], baseline: bool = False) -> list[RatingModel]:
     """A task for each shard and sweep; or for a small graph, one task for all."""
     if data.graph.info.shards <= _FEW_SHARDS:
-        return next(data.map(_fit, [kept], data.graph, baseline, _in_turn))
+        return next(data.map(_fit, [kept], data.graph, baseline, in_turn))
     return _fit(kept, data.graph, baseline, data.map)
 
 
@@ -56,10 +56,6 @@ def _fit(
     for which in kept:
         fitted.append(fit_ratings(graph, which == "final", run, baseline, start=fitted[-1] if fitted else None))
     return fitted
-
-
-def _in_turn(function: Callable[..., Any], items: Sequence[Any], *shared: Any) -> Iterator[Any]:
-    return (function(item, *shared) for item in items)
 
 
 def _squared_errors(index: int, graph: GraphStore, models: tuple[RatingModel, ...]) -> np.ndarray:

@@ -22,7 +22,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def components(self) -> dict[str, Model]:
-        """By name; the job's own model is `model`. None may need another's fit, so any order will do."""
+        """By name; the job's own model comes first, as `model`. They are fitted side by side."""
 
     @abstractmethod
     def parts(self, ranker: Ranker, users: UserBatch) -> dict[str, Scores]:

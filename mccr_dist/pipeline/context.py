@@ -59,7 +59,8 @@ class Context:
         return self.engine.aside if self.job.train.shards(self.graph.info.items) else operator.call
 
     def dataset(self, which: Which) -> Dataset:
-        return Dataset(self.graph, which == "final", self.engine.map, self.engine.task_device(), self.aside)
+        engine = self.engine
+        return Dataset(self.graph, which == "final", engine.map, engine.task_device(), self.aside, engine.keep)
 
     def ranker(self, which: Which) -> "Ranker":
         """That of the run's stored model, with the dials at their defaults."""

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory, usable_gpu_memory
+from mccr_dist.engines.local import LocalEngine
 from mccr_dist.engines.ray import capacity
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
 from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
@@ -40,7 +41,7 @@ class RayEngine:
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         self._actors: list[Any] = []
         tasks = Tasks(self.device() == "cuda", job.train.max_restarts, embedded, self._spread(1)[0])
-        self.map, self.aside = tasks.map, tasks.aside
+        self.map, self.keep, self.aside, self.together = tasks.map, tasks.map, tasks.aside, LocalEngine.together
         if len(Capacity.of_cluster(embedded).nodes) > 1:
             self._require_shared_paths()
 

@@ -20,7 +20,8 @@ def train(context: Context) -> None:
     recipe, models = recipe_of(context.job), ModelStore(context.run)
     source = source_of(context, recipe.model)
     earlier = source and source.info()
-    stored = {name: ComponentFitting(context, name, one, source).stored() for name, one in recipe.components().items()}
+    fittings = {name: ComponentFitting(context, name, one, source) for name, one in recipe.components().items()}
+    stored = dict(zip(fittings, context.engine.together(*(one.stored for one in fittings.values())), strict=True))
     kept = {name for name, one in stored.items() if one.kept}
 
     notes = asdict(from_stored(Progress, earlier.training).carried_on() if earlier and MAIN in kept else Progress(0))
