@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -105,6 +106,31 @@ def assert_valid_lists(lists, frame, n):
     assert (lists["rank"] == by_user.cumcount() + 1).all()
     assert np.isfinite(lists.score).all()
     assert not (by_user.score.diff() > 0).any()
+
+
+def assert_same_lists(found, expected, tolerance=1e-5):
+    """The same lists but for rounding, which differs with the processor, the batch and the number of threads.
+
+    Each place has the same score, and the same item unless two tie for it. Both are Arrow tables or data frames, of
+    users' lists or of similar items, in any order of rows.
+    """
+    found, expected = (one if isinstance(one, pd.DataFrame) else one.to_pandas() for one in (found, expected))
+    assert list(found) == list(expected) and len(expected)
+    owner, item = ("item_id", "similar_item_id") if "similar_item_id" in expected else PAIR
+    found, expected = (one.sort_values([owner, "rank"], ignore_index=True) for one in (found, expected))
+    assert_close = partial(pd.testing.assert_frame_equal, rtol=tolerance, atol=tolerance)
+    assert_close(found[[owner, "rank", "score"]], expected[[owner, "rank", "score"]])
+
+    last_scores = expected.groupby(owner).score.last()
+    found, expected = (one.drop(columns="rank").set_index([owner, item]) for one in (found, expected))
+    assert found.index.is_unique
+    in_both = found.index.intersection(expected.index)
+    assert_close(found.loc[in_both], expected.loc[in_both])
+    for one in (found, expected):
+        alone = one.drop(in_both).reset_index()
+        np.testing.assert_allclose(
+            alone.score, last_scores[alone[owner]], tolerance, tolerance, err_msg="an item is in only one of the lists"
+        )
 
 
 def reference_scores(shared, lists, dataset, k=20):

@@ -1,0 +1,107 @@
+"""What the releases stored must work in every later one. tests/fixtures/make_released.py says what an archive holds."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import mccr_dist
+from tests.helpers import assert_same_lists, assert_valid_lists
+from tests.pipeline.support import Night, by_user
+
+ARCHIVES = Path(__file__).parents[1] / "fixtures" / "released"
+CASES = [
+    *(f"559970c-{case}" for case in ("dated", "undated", "lightgcn")),
+    *(f"e8f0bbf-{case}" for case in ("dated", "undated", "sharded", "lightgcn", "mult-vae")),
+]
+# 559970c learned nothing from times, so its model has another shape; and Mult-VAE has never been carried over.
+MAY_START_COLD = ("559970c-dated", "e8f0bbf-mult-vae")
+TOP_N, TOLERANCE = 5, 1e-4
+
+
+class Site(Night):
+    """An archive, unpacked, with its job files pointing at where it now lies."""
+
+    @property
+    def input(self):
+        return self.folder / "ratings.parquet"
+
+    def run(self, run_id, job="job.yaml", **changes):
+        return mccr_dist.run(self.folder / job, run_id=run_id, progress=self._watcher(None), **changes)
+
+    def first_lists(self):
+        return pd.read_parquet(self.path("first", "topn"))
+
+    def add_a_user(self):
+        ratings = pd.read_parquet(self.input)
+        ratings = pd.concat([ratings, ratings[ratings.user_id == "u0"].assign(user_id="newcomer")])
+        ratings.to_parquet(self.input, index=False)
+        return ratings
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return request.param
+
+
+@pytest.fixture
+def site(case, tmp_path):
+    with tarfile.open(ARCHIVES / f"{case}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for job in tmp_path.rglob("job.yaml"):
+        job.write_text(job.read_text().replace("/tmp/example", str(tmp_path)))
+    for record in tmp_path.rglob("run.json"):
+        record.write_text(record.read_text().replace("/tmp/example", str(tmp_path / "gone")))
+    return Site(tmp_path)
+
+
+def assert_as_released(found, released, tolerance=TOLERANCE):
+    """A later release may add columns, and the first had a score per criterion where there is now a prediction."""
+    found = found if isinstance(found, pd.DataFrame) else found.to_pandas()
+    columns = [name for name in released if not name.startswith("score_")]
+    assert_same_lists(found[columns], released[columns], tolerance)
+
+
+def test_it_shows(site, command):
+    runs = json.loads(command("runs", site.output, "--json")[1])
+    assert [(row["run"], row["state"] == "published") for row in runs] == [("first", True), ("cut", False)]
+    shown = json.loads(command("show", site.output, "u0", "--json")[1])
+    assert [row["item_id"] for row in shown] == by_user(site.lists())["u0"]
+
+
+def test_it_gives_the_stored_lists_and_its_model_scores_as_it_did(site):
+    recommender, longer = mccr_dist.Recommender.load(site.output), pd.read_parquet(site.folder / "longer.parquet")
+    users = longer.user_id.unique()
+    assert longer["rank"].max() > TOP_N
+    assert_as_released(recommender.recommend(users, TOP_N), site.first_lists(), tolerance=0)
+    assert_as_released(recommender.recommend(users, longer["rank"].max()), longer)
+
+
+def test_its_unfinished_run_resumes(site, case):
+    site.run("cut")
+    assert site.published() == "cut" and site.stages()[0] == "train"
+    assert_valid_lists(site.lists().to_pandas(), pd.read_parquet(site.input), TOP_N)
+    if case != "e8f0bbf-mult-vae":  # which had no checkpoints
+        assert site.steps()[0] == 3
+    if not case.startswith("559970c"):  # whose steps were not those of later releases
+        assert_as_released(site.lists(), site.first_lists(), tolerance=1e-2)  # training magnifies rounding
+
+
+def test_it_refreshes_and_rolls_back(site, command):
+    before = site.lists()
+    site.refresh("fresh")
+    assert site.published() == "fresh" and not site.steps()
+    assert_as_released(site.lists(), site.first_lists())
+
+    assert command("rollback", site.output)[0] == 0
+    assert site.published() == "first" and site.lists().equals(before)
+
+
+def test_it_warm_starts(site, case):
+    ratings = site.add_a_user()
+    training = site.run("warm", "out/runs/first/job.yaml", train={"warm_start": True}).metrics["training"]
+    assert site.published() == "warm"
+    assert training["warm_from"] == "first" or case in MAY_START_COLD
+    assert_valid_lists(site.lists().to_pandas(), ratings, TOP_N)
