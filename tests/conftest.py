@@ -24,14 +24,14 @@ def shared():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Synthetic ratings as graphs: `tiny(shards)` gives the graph, and its training rows with their indices."""
+    """Graphs split at random: `tiny(shards)` gives the graph, and its training rows with their indices."""
     from mccr_dist.data.splits import TRAINING
     from tests import helpers
 
     @functools.cache
     def make(shards=1):
         frame = helpers.synthetic()
-        graph = helpers.prepared(tmp_path_factory.mktemp("tiny"), frame, {"graph.shards": shards})
+        graph = helpers.prepared(tmp_path_factory.mktemp("tiny"), frame, helpers.UNDATED, {"graph.shards": shards})
         rows = helpers.placed(frame, graph)
         return graph, rows[rows.role == TRAINING]
 

@@ -22,16 +22,18 @@ SMALL = {
     "engine": "local",
     "device": "cpu",
     "top_n": 10,
-    "split": {"kind": "random", "share": 0.2},
+    "split": {"kind": "auto", "share": 0.2},
     "graph": {"shards": 2, "criteria_threshold": "middle"},
     "model": {"dim": 8},
     "train": {"max_steps": 4, "validate_every": 2, "patience": 100, "threads": 1},
     "checks": {"min_popularity_ratio": None, "max_accuracy_drop": None},
 }
+UNDATED = {"split.kind": "random"}
+"""A layer for a job that ignores the ratings' times."""
 
 
 def synthetic(users=40, items=30, count=400, criteria=3, seed=0):
-    """Ratings from 1 to 5. The criteria are drawn anew, so that the views differ a lot."""
+    """Dated ratings from 1 to 5. The criteria are drawn anew, so that the views differ a lot."""
     frame = synthesize(users, items, count, criteria, seed).to_pandas()
     rng = np.random.default_rng(seed)
     for name in VIEWS[2 : 1 + criteria]:

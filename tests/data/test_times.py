@@ -1,5 +1,7 @@
 """What `split.kind: auto` makes of times, good and bad."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -64,3 +66,8 @@ def test_an_item_launched_after_the_cut_comes_last_and_is_still_covered_by_the_f
     place, few = item_ids(graph).index(favourite), ItemItemSettings(max_items=5)
     assert not graph.item_degrees(False)[place:, -1].any()
     assert [place in covered_items(Snapshot(graph, final), few) for final in (False, True)] == [False, True]
+
+
+def test_the_ratings_that_other_tests_share_are_split_by_time(tmp_path, first_night):
+    assert prepared(tmp_path, synthetic()).info.summary["split"] == "time"
+    assert json.loads(first_night.path("first", "metrics.json").read_text())["split"] == "time"

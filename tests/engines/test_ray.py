@@ -22,7 +22,15 @@ from mccr_dist.params.service import ParameterService
 from mccr_dist.ratings.synth import synthesize_catalogue
 from mccr_dist.store import Location
 from mccr_dist.store.formats import read_arrays
-from tests.helpers import PAIR, assert_valid_lists, folder_of, lists_of, settings_for, small_job, synthetic
+from tests.helpers import (
+    assert_same_lists,
+    assert_valid_lists,
+    folder_of,
+    lists_of,
+    settings_for,
+    small_job,
+    synthetic,
+)
 
 pytestmark = pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="two workers need two CPUs")
 
@@ -79,7 +87,7 @@ def test_both_ranks_work_on_every_step(runs):
 def test_both_engines_publish_the_same_lists_and_figures(runs):
     local, on_ray = lists_of(runs.local), lists_of(runs.ray)
     assert_valid_lists(on_ray, FRAME, 10)
-    pd.testing.assert_frame_equal(*(lists.sort_values(PAIR, ignore_index=True) for lists in (on_ray, local)), atol=1e-4)
+    assert_same_lists(on_ray, local, tolerance=1e-4)
     for system, figures in runs.local.metrics["validation"]["systems"].items():
         assert runs.ray.metrics["validation"]["systems"][system] == pytest.approx(figures, abs=1e-3)
     curves = [
@@ -142,7 +150,6 @@ def test_a_loss_that_is_not_finite_stops_all_ranks(tmp_path):
 @pytest.mark.services
 def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharded_tables(tmp_path, monkeypatch):
     site = {
-        "split.kind": "auto",
         "items": synthesize_catalogue(80, 60, 3).to_pandas(),
         "lists": {"max_per": {"style": 2}, "new_item_slots": 1},
         "named_lists.aroma.rank_by": "aroma",
@@ -156,10 +163,10 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharde
         on_the_driver.delattr(ModelStore, "weights")
         on_ray = folder_of(api.run(settings, progress=False, **sharded))
         refreshed = folder_of(api.refresh(output=settings["output"], progress=False))
-    pd.testing.assert_frame_equal(*(pd.read_parquet((run / "topn").uri) for run in (on_ray, refreshed)))
+    assert_same_lists(*(pd.read_parquet((run / "topn").uri) for run in (on_ray, refreshed)))
     one, two = (read_arrays(run / "model/final.safetensors") for run in (local, on_ray))
     assert "exposure.user_weights.bias" in one and "categories.weight" in one
     for name in one:
         np.testing.assert_allclose(two[name], one[name], atol=1e-4, err_msg=name)
     for folder in ("topn", "lists/aroma", "similar"):
-        pd.testing.assert_frame_equal(*(pd.read_parquet((run / folder).uri) for run in (local, on_ray)), atol=1e-3)
+        assert_same_lists(*(pd.read_parquet((run / folder).uri) for run in (local, on_ray)), tolerance=1e-3)

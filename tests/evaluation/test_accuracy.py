@@ -10,7 +10,7 @@ from scipy.sparse import csr_matrix
 from mccr_dist.data.splits import TRAINING
 from mccr_dist.evaluation.accuracy import accuracy_sums
 from mccr_dist.evaluation.tally import ListTally
-from tests.helpers import graph_of, placed, published, reference_scores, synthetic
+from tests.helpers import UNDATED, graph_of, placed, published, reference_scores, synthetic
 
 TRUTH = csr_matrix(np.array([[1, 0, 1, 1, 1], [0, 0, 0, 0, 1], [0, 1, 0, 0, 0]]))
 LISTS = np.array([[0, 1, 2, 3], [0, -1, -1, -1], [4, 1, -1, -1]])
@@ -38,7 +38,7 @@ def test_tallies_add_up_over_shards():
 def test_a_runs_figures_agree_with_the_independent_scorer(tmp_path, shared, monkeypatch):
     frame, tallied, tally = synthetic(90, 120, 2500), [], ListTally.of
     monkeypatch.setattr(ListTally, "of", lambda *args: tallied.append(args) or tally(*args))
-    result = published(tmp_path, frame, {"graph.shards": 1, "item_item.enabled": False, "split.kind": "random"})
+    result = published(tmp_path, frame, {"graph.shards": 1, "item_item.enabled": False}, UNDATED)
     rows = placed(frame, graph_of(result))
     train, test = rows[rows.role == TRAINING], rows[rows.role != TRAINING]
     assert (train.user.nunique(), train.item.nunique()) == (90, 120)

@@ -17,6 +17,7 @@ from mccr_dist.monitoring.events import StageStarted
 from mccr_dist.operations.erasing import _without
 from mccr_dist.operations.forgetting import forget
 from mccr_dist.store import Location
+from tests.helpers import assert_same_lists
 from tests.pipeline.support import ITEMS, RATINGS, Crash, Night, by_user, crash_at, snapshot
 
 USER = "erase-me@example.org"
@@ -84,7 +85,7 @@ def test_later_runs_are_as_if_the_user_had_never_rated(night, tmp_path):
     assert "1 forgotten users" in night.said(warnings_only=True) and holders(night.output) == []
     without = Night(tmp_path / "without").export(others(EXPORT))
     without.run()
-    assert night.lists().equals(without.lists())
+    assert_same_lists(night.lists(), without.lists())
 
 
 def test_a_warm_start_of_a_vector_per_user_still_matches_the_others(tmp_path):

@@ -23,7 +23,7 @@ TINY = {
     "engine": "local",
     "device": "cpu",
     "top_n": TOP_N,
-    "split": {"kind": "random", "share": 0.1},
+    "split": {"kind": "auto", "share": 0.1},
     "graph": {"shards": 2},
     "model": {"dim": 8, "layers": 2},
     "loss": {"negatives": 16},

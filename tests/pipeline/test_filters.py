@@ -5,6 +5,7 @@ import pytest
 from mccr_dist import Recommender
 from mccr_dist.errors import HeldBack, InputError
 from mccr_dist.monitoring.events import StageStarted
+from tests.helpers import assert_same_lists
 from tests.pipeline.support import ITEMS, RATINGS, TOP_N, by_user
 
 
@@ -17,17 +18,17 @@ def id_file(night, name, ids):
 @pytest.fixture(scope="module")
 def ranking(first_night):
     """Every unrated item for every user, in the order of the run `first`."""
-    return by_user(Recommender.load(first_night.output).recommend(by_user(RATINGS), ITEMS))
+    return Recommender.load(first_night.output).recommend(by_user(RATINGS), ITEMS).to_pandas()
 
 
 def test_a_filtered_list_is_the_best_n_of_what_remains(second_night, ranking):
     night = second_night
-    denied = {items[0] for items in list(ranking.values())[:20] if items}
+    denied = set(ranking.query("rank == 1").item_id[:20])
     allowed = {f"i{number}" for number in range(50)} | {"never rated"}
     night.refresh(**id_file(night, "deny_items", denied), **id_file(night, "allow_items", allowed))
     lists = by_user(night.lists())
-    for user, items in ranking.items():
-        assert lists.get(user, []) == [item for item in items if item in allowed - denied][:TOP_N]
+    best = ranking[ranking.item_id.isin(allowed - denied)].groupby("user_id").head(TOP_N)
+    assert_same_lists(night.lists(), best.assign(rank=best.groupby("user_id").cumcount() + 1))
     assert sum(len(items) == TOP_N for items in lists.values()) > 100
 
     longer = Recommender.load(night.output).recommend(["u3", "a stranger"], ITEMS)
@@ -51,18 +52,19 @@ def test_a_user_who_rated_every_allowed_item_has_no_rows_and_is_not_counted(seco
 
 @pytest.mark.parametrize("policy", ["fallback", "skip"])
 def test_a_file_of_users_and_the_policy_for_unknown_ones(second_night, first_night, policy):
-    night, everyone = second_night, by_user(first_night.lists())
+    night, everyone = second_night, first_night.lists()
     users = id_file(night, "users", ["u3", "u4", "u3", "a stranger"])
     result = night.refresh(**users, **{"lists.unknown_users": policy}, force=True)
     assert result.metrics["lists"]["unknown_users"] == 1
     assert f"1 users in lists.users have no ratings; the policy for them is {policy}" in night.said(warnings_only=True)
     stranger = night.lists().filter(pc.field("user_id") == "a stranger")
     known = night.lists().filter(pc.field("user_id") != "a stranger")
-    assert by_user(known) == {user: everyone[user] for user in ("u3", "u4")}
+    assert_same_lists(known, everyone.filter(pc.field("user_id").isin(["u3", "u4"])))
     likes = pc.value_counts(RATINGS.filter(pc.field("overall") >= 3)["item_id"]).field("counts").to_pylist()
     assert stranger["score"].to_pylist() == sorted(likes, reverse=True)[: TOP_N * (policy == "fallback")]
     assert set(stranger["source"].to_pylist()) <= {"fallback"}
-    assert by_user(Recommender.load(night.output).recommend(["u5"], TOP_N)) == {"u5": everyone["u5"]}
+    unlisted = Recommender.load(night.output).recommend(["u5"], TOP_N)
+    assert_same_lists(unlisted, everyone.filter(pc.field("user_id") == "u5"))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_an_unknown_user_must_fit_the_type_of_the_ids(night):
 def test_a_deny_file_that_matches_nothing_is_a_warning(second_night, first_night):
     second_night.refresh(**id_file(second_night, "deny_items", ["I3"]))
     assert "no id in lists.deny_items is a rated item" in second_night.said(warnings_only=True)
-    assert second_night.lists().equals(first_night.lists())
+    assert_same_lists(second_night.lists(), first_night.lists())
 
 
 def listed(night):

@@ -18,6 +18,7 @@ from mccr_dist.pipeline.run_state import OPERATIONAL, as_begun, require_same_set
 from mccr_dist.store import Location
 from mccr_dist.store.jobs import stored_job
 from mccr_dist.store.runs import RunFolder
+from tests.helpers import assert_same_lists
 from tests.pipeline.support import Night, by_user
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -35,10 +36,9 @@ def here(night):
     return {"input": FIXTURE / "ratings.csv", "output": night.output, "lists.deny_items": FIXTURE / "deny.txt"}
 
 
-def assert_same_lists(found, stored_lists):
-    assert by_user(found) == by_user(stored_lists)
-    for name in ("score", "score_aroma", "score_taste"):
-        np.testing.assert_allclose(found[name].to_numpy(), stored_lists[name].to_numpy(), rtol=1e-3, atol=1e-4)
+def assert_as_stored(found, stored_lists):
+    columns = ["user_id", "item_id", "rank", "score", "score_aroma", "score_taste"]
+    assert_same_lists(found.select(columns), stored_lists.select(columns), tolerance=5e-4)
 
 
 def test_it_lists_shows_and_rolls_back(night, command):
@@ -60,7 +60,7 @@ def test_its_models_still_score_as_they_did(night, run_id):
     lists = pq.read_table(night.path(run_id, "topn"))
     longer = mccr_dist.Recommender.load(night.output, run_id).recommend(by_user(lists), n=6)
     assert len(longer) > len(lists)
-    assert_same_lists(longer.filter(pc.field("rank") <= 5), lists)
+    assert_as_stored(longer.filter(pc.field("rank") <= 5), lists)
 
 
 def test_it_refreshes(night, here):
@@ -68,7 +68,7 @@ def test_it_refreshes(night, here):
     metrics = mccr_dist.refresh(here, progress=False).metrics
     assert metrics["checks"]["input_size"]["passed"] and metrics["lists"]["change"]["against"] == "second"
     assert night.published() == metrics["run"]
-    assert_same_lists(night.lists(), before)
+    assert_as_stored(night.lists(), before)
 
 
 def test_it_warm_starts_from_its_own_job_file_and_is_retired(night, here):
@@ -126,7 +126,7 @@ def test_entries_there_reach_a_stored_job_and_a_stored_model(night, monkeypatch)
     monkeypatch.setitem(stored.ADDED, "model.dim", 4)
     monkeypatch.setattr(stored, "REMOVED", stored.REMOVED | {"model.width"})
     longer = mccr_dist.Recommender.load(night.output).recommend(["u0"], n=6)
-    assert by_user(longer)["u0"][:5] == by_user(night.lists())["u0"]
+    assert_as_stored(longer[:5], night.lists().filter(pc.field("user_id") == "u0"))
 
 
 def test_keys_that_a_later_release_added_are_ignored(night, here):
@@ -144,7 +144,7 @@ def test_keys_that_a_later_release_added_are_ignored(night, here):
 
     assert len(mccr_dist.Recommender.load(night.output).recommend(["u0"], n=6)) == 6
     mccr_dist.refresh(here, progress=False)
-    assert_same_lists(night.lists(), before)
+    assert_as_stored(night.lists(), before)
     shutil.rmtree(run / "model")
     night.stage("train", "second")
     assert "resuming from the checkpoint" in night.said()

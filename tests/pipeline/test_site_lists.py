@@ -13,13 +13,12 @@ from mccr_dist import HeldBack, InputError, Recommender
 from mccr_dist.config.loading import merge
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.ratings.synth import synthesize_catalogue
-from tests.helpers import PAIR, SMALL, assert_valid_lists, lists_of, synthetic
+from tests.helpers import PAIR, SMALL, assert_same_lists, assert_valid_lists, lists_of, synthetic
 
 ITEMS = synthesize_catalogue(200, 300, 3).to_pandas().assign(in_stock=lambda rows: rows.index % 5 > 0)
 NEW = ITEMS.item_id[::7]
 FRAME = synthetic(200, 300, 6000).query("item_id not in @NEW")
 JOB = {
-    "split.kind": "auto",
     "model.dim": 16,
     "train": {"max_steps": 40, "validate_every": 20},
     "item_item.weight": 0.5,
@@ -93,8 +92,9 @@ def test_a_named_list_has_its_own_rules_length_and_checks(result):
     assert result.metrics["checks"]["valid_lists:stouts"]["passed"]
     assert result.metrics["validation"]["named"]["stouts"]["users"] > 0
     recommender, user = Recommender.load(result.output), FRAME.user_id.iloc[0]
-    stored, longer = (recommender.recommend(user, n, list_name="stouts")["item_id"].to_pylist() for n in (4, 6))
-    assert longer[:4] == stored == stouts[stouts.user_id == user].sort_values("rank").item_id.tolist()
+    stored, longer = (recommender.recommend(user, n, list_name="stouts") for n in (4, 6))
+    assert stored["item_id"].to_pylist() == stouts[stouts.user_id == user].sort_values("rank").item_id.tolist()
+    assert_same_lists(longer[:4], stored)
     with pytest.raises(InputError, match="no list ales"):
         recommender.recommend(user, list_name="ales")
 
@@ -109,7 +109,7 @@ def test_a_refresh_says_what_it_carries_over_and_gives_the_same_lists(result, ou
     events = []
     again = mccr_dist.refresh(input=FRAME, output=output, progress=events.append)
     assert "lists.max_per.style=2" in next(one.message for one in events if isinstance(one, Notice))
-    assert lists_of(again).equals(lists_of(result))
+    assert_same_lists(lists_of(again), lists_of(result))
 
 
 def test_every_item_has_similar_ones_mostly_of_its_style(result):
@@ -118,7 +118,7 @@ def test_every_item_has_similar_ones_mostly_of_its_style(result):
     assert (similar.item_id != similar.similar_item_id).all()
     assert (similar.item_id.map(style) == similar.similar_item_id.map(style)).mean() > 0.6
     asked = Recommender.load(result.output).similar(NEW.iloc[1], 5).to_pandas()
-    assert asked.equals(similar[similar.item_id == NEW.iloc[1]].reset_index(drop=True))
+    assert_same_lists(asked, similar[similar.item_id == NEW.iloc[1]])
 
 
 def test_forgetting_reaches_every_list_and_retention_every_file(output):

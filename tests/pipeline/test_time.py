@@ -10,7 +10,16 @@ import mccr_dist
 from mccr_dist.config.loading import merge
 from mccr_dist.monitoring.events import Notice
 from mccr_dist.store.formats import read_arrays
-from tests.helpers import assert_valid_lists, folder_of, graph_of, item_ids, lists_of, settings_for, synthetic
+from tests.helpers import (
+    assert_same_lists,
+    assert_valid_lists,
+    folder_of,
+    graph_of,
+    item_ids,
+    lists_of,
+    settings_for,
+    synthetic,
+)
 
 FRAME = synthetic(400, 300, 12_000, criteria=1)
 JOB = {
@@ -57,7 +66,7 @@ def test_the_lists_follow_the_order_of_the_ratings_but_not_their_spacing(first, 
     lists, pair = lists_of(first[1]), ["user_id", "item_id"]
     reversed_ = lists_of(run(tmp_path / "a", FRAME.assign(time=FRAME.time.max() + FRAME.time.min() - FRAME.time))[0])
     assert len(lists.merge(reversed_, on=pair)) < 0.3 * len(lists)
-    assert lists_of(run(tmp_path / "b", FRAME.assign(time=3 * FRAME.time - 4 * 10**9))[0]).equals(lists)
+    assert_same_lists(lists_of(run(tmp_path / "b", FRAME.assign(time=3 * FRAME.time - 4 * 10**9))[0]), lists)
 
 
 def test_an_unknown_user_gets_what_is_trending(first):

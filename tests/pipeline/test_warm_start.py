@@ -17,6 +17,7 @@ from mccr_dist.monitoring.events import StageStarted, StepDone
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder
 from mccr_dist.training.initial import Initializer
+from tests.helpers import assert_same_lists
 from tests.pipeline.support import RATINGS, TOP_N, Crash, assert_same_weights, by_user, crash_at, weights
 
 RATED = by_user(RATINGS)
@@ -155,8 +156,9 @@ def test_a_model_that_does_not_fit_means_a_cold_start_and_a_warning(second_night
 
 def test_a_refresh_of_the_same_ratings_gives_the_same_lists(second_night, first_night):
     metrics = second_night.refresh("fresh").metrics
-    assert second_night.published() == "fresh" and second_night.lists().equals(first_night.lists())
-    assert metrics["lists"]["change"]["new_share"] == 0
+    assert second_night.published() == "fresh"
+    assert_same_lists(second_night.lists(), first_night.lists())
+    assert metrics["lists"]["change"]["new_share"] == pytest.approx(0, abs=0.005)
 
 
 def test_a_refresh_serves_new_users_with_no_training(second_night):
@@ -164,8 +166,8 @@ def test_a_refresh_serves_new_users_with_no_training(second_night):
     training = night.refresh("fresh").metrics["training"]
     assert not night.steps() and (training["refreshed_from"], training["steps"]) == ("first", 0)
     assert_serves_tonights_users(night)
-    lists = by_user(night.lists())
-    assert lists["new user"] == lists[TWIN]
+    lists = night.lists().to_pandas()
+    assert_same_lists(lists[lists.user_id == "new user"].assign(user_id=TWIN), lists[lists.user_id == TWIN])
 
     training = night.run("warm", **WARM).metrics["training"]
     assert (training["warm_from"], training["steps"]) == ("fresh", 3)

@@ -10,14 +10,14 @@ import mccr_dist
 from mccr_dist import InputError, Recommender
 from mccr_dist.ranking.reasons import credit, score_parts
 from mccr_dist.ranking.scorer import UserBatch
-from tests.helpers import PAIR, SMALL, VIEWS, lists_of, published, synthetic
+from tests.helpers import PAIR, SMALL, UNDATED, VIEWS, assert_same_lists, lists_of, published, synthetic
 
 FRAME = synthetic(60, 50, 1000)
 PREDICTED = [f"predicted_{view}" for view in VIEWS]
 BLENDED = {"item_item.weight": 0.5, "train.learning_rate": 0.1}
 CASES = {
-    "random": BLENDED,
-    "by time": BLENDED | {"split.kind": "time"},
+    "random": BLENDED | UNDATED,
+    "by time": BLENDED,
     "dialled": BLENDED | {"lists": {"popularity": 0.5, "criteria_weights": {"aroma": 2, "taste": 1}}},
     "mean of neighbours": BLENDED | {"model": {"normalisation": "mean", "dislikes": True, "user_length": 2}},
     "ease": {"model.encoder": "ease"},
@@ -40,7 +40,7 @@ def test_predict_and_explain_give_the_lists_own_figures(runs, case):
     np.testing.assert_allclose(found[[*PREDICTED, "score"]], rows[[*PREDICTED, "score"]], rtol=1e-4, atol=1e-4)
     for row in rows[:5].itertuples():
         explanation = recommender.explain(row.user_id, row.item_id)
-        assert explanation.score == sum(explanation.parts.values()) == pytest.approx(row.score, abs=1e-4)
+        assert [explanation.score, sum(explanation.parts.values())] == pytest.approx([row.score] * 2, abs=1e-4)
 
 
 @pytest.mark.parametrize("case", list(CASES)[:-1])
@@ -69,8 +69,8 @@ def test_a_new_history_gets_the_list_of_a_user_who_has_it(runs, case, kind):
     history = FRAME[FRAME.user_id.isin(["u1", "u2"])]
     found = recommender.recommend_for(kind(history.assign(user_id="new " + history.user_id))).to_pandas()
     expected = lists[lists.user_id.isin(["u1", "u2"])]
-    assert found.item_id.tolist() == expected.item_id.tolist()
-    np.testing.assert_allclose(found[["score", *PREDICTED]], expected[["score", *PREDICTED]], atol=1e-4)
+    columns = [*PAIR, "rank", "score", *PREDICTED]
+    assert_same_lists(found[columns], expected.assign(user_id="new " + expected.user_id)[columns], tolerance=1e-4)
 
 
 def test_a_history_may_be_ids_or_a_mapping_and_bad_ones_are_refused(runs):
@@ -107,7 +107,7 @@ def test_the_exported_vectors_give_the_models_part_of_the_score(runs):
 @pytest.mark.parametrize("kind", [pl.from_pandas, pa.table], ids=["polars", "arrow"])
 def test_a_frame_is_read_like_its_file(runs, tmp_path, kind):
     result = mccr_dist.run(SMALL, input=kind(FRAME), output=tmp_path, progress=False, **BLENDED)
-    assert lists_of(result).item_id.tolist() == runs["random"][1].item_id.tolist()
+    assert_same_lists(lists_of(result), runs["by time"][1])
 
 
 def test_a_whole_number_finds_its_user_however_it_is_typed(tmp_path):

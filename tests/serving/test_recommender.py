@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from mccr_dist import InputError, Recommender
-from tests.helpers import assert_valid_lists, lists_of, published, settings_for, synthetic
+from tests.helpers import assert_same_lists, assert_valid_lists, lists_of, published, settings_for, synthetic
 
 FRAME = synthetic()
 FRAME["user_id"] = FRAME.groupby("user_id").ngroup()
@@ -43,7 +43,7 @@ def test_nobody_gets_an_empty_table_with_the_usual_columns(recommender, n):
 def test_a_list_longer_than_the_stored_one_goes_on_from_it(result, recommender):
     longer = recommender.recommend(range(40), n=1000).to_pandas()
     assert_valid_lists(longer, FRAME, 1000)
-    pd.testing.assert_frame_equal(longer.query("rank <= 5").reset_index(drop=True), lists_of(result), atol=1e-5)
+    assert_same_lists(longer.query("rank <= 5"), lists_of(result))
 
 
 @pytest.mark.parametrize("n", [4, 8])
