@@ -8,7 +8,7 @@ import pytest
 from mccr_dist.data.splits import TRAINING
 from mccr_dist.data.views import cut_above_median
 from tests import plain
-from tests.helpers import PAIR, VIEWS, placed, prepared, stored_edges, synthetic
+from tests.helpers import PAIR, UNDATED, VIEWS, placed, prepared, stored_edges, synthetic
 
 
 def rows_with_likes(folder, frame, *layers):
@@ -30,7 +30,7 @@ def test_liked_means_at_or_above_the_middle_of_each_scale(tmp_path):
 
 def test_each_column_takes_its_own_kind_of_threshold(tmp_path):
     graph = {"thresholds": {"overall": 4, "aroma": "median", "taste": "middle"}, "criteria_threshold": "user_mean"}
-    rows = rows_with_likes(tmp_path, synthetic(), {"graph": graph})
+    rows = rows_with_likes(tmp_path, synthetic(), UNDATED, {"graph": graph})
     training = rows[rows.role == TRAINING]
     means = rows.user_id.map(training.groupby("user_id").appearance.mean()).fillna(rows.appearance)
     assert (rows.likes_overall == (rows.overall >= 4)).all()

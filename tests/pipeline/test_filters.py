@@ -28,7 +28,7 @@ def test_a_filtered_list_is_the_best_n_of_what_remains(second_night, ranking):
     night.refresh(**id_file(night, "deny_items", denied), **id_file(night, "allow_items", allowed))
     lists = by_user(night.lists())
     best = ranking[ranking.item_id.isin(allowed - denied)].groupby("user_id").head(TOP_N)
-    assert_same_lists(night.lists(), best.assign(rank=best.groupby("user_id").cumcount() + 1))
+    assert_same_lists(night.lists(), best.assign(rank=best.groupby("user_id").cumcount().astype("int32") + 1))
     assert sum(len(items) == TOP_N for items in lists.values()) > 100
 
     longer = Recommender.load(night.output).recommend(["u3", "a stranger"], ITEMS)
@@ -60,8 +60,8 @@ def test_a_file_of_users_and_the_policy_for_unknown_ones(second_night, first_nig
     stranger = night.lists().filter(pc.field("user_id") == "a stranger")
     known = night.lists().filter(pc.field("user_id") != "a stranger")
     assert_same_lists(known, everyone.filter(pc.field("user_id").isin(["u3", "u4"])))
-    likes = pc.value_counts(RATINGS.filter(pc.field("overall") >= 3)["item_id"]).field("counts").to_pylist()
-    assert stranger["score"].to_pylist() == sorted(likes, reverse=True)[: TOP_N * (policy == "fallback")]
+    trending = Recommender.load(first_night.output).recommend("a stranger", TOP_N)["score"].to_pylist()
+    assert stranger["score"].to_pylist() == pytest.approx(trending if policy == "fallback" else [], rel=1e-5)
     assert set(stranger["source"].to_pylist()) <= {"fallback"}
     unlisted = Recommender.load(night.output).recommend(["u5"], TOP_N)
     assert_same_lists(unlisted, everyone.filter(pc.field("user_id") == "u5"))

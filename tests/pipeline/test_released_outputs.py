@@ -18,6 +18,7 @@ CASES = [
 ]
 # 559970c learned nothing from times, so its model has another shape; and Mult-VAE has never been carried over.
 MAY_START_COLD = ("559970c-dated", "e8f0bbf-mult-vae")
+TRAINS_AS_IT_DID = [f"e8f0bbf-{case}" for case in ("dated", "undated", "sharded", "lightgcn")]
 TOP_N, TOLERANCE = 5, 1e-4
 
 
@@ -85,15 +86,19 @@ def test_its_unfinished_run_resumes(site, case):
     assert_valid_lists(site.lists().to_pandas(), pd.read_parquet(site.input), TOP_N)
     if case != "e8f0bbf-mult-vae":  # which had no checkpoints
         assert site.steps()[0] == 3
-    if not case.startswith("559970c"):  # whose steps were not those of later releases
+    if case in TRAINS_AS_IT_DID:
         assert_as_released(site.lists(), site.first_lists(), tolerance=1e-2)  # training magnifies rounding
 
 
-def test_it_refreshes_and_rolls_back(site, command):
+def test_it_refreshes_and_rolls_back(site, case, command):
     before = site.lists()
     site.refresh("fresh")
-    assert site.published() == "fresh" and not site.steps()
-    assert_as_released(site.lists(), site.first_lists())
+    assert site.published() == "fresh"
+    assert_valid_lists(site.lists().to_pandas(), pd.read_parquet(site.input), TOP_N)
+    if case != "e8f0bbf-mult-vae":  # which a refresh trains anew
+        assert not site.steps()
+        assert_as_released(site.lists(), site.first_lists()[["user_id", "item_id", "rank", "score"]])
+        assert_as_released(site.lists(), site.first_lists(), tolerance=1e-2)  # the predicted ratings are fitted anew
 
     assert command("rollback", site.output)[0] == 0
     assert site.published() == "first" and site.lists().equals(before)

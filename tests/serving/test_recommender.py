@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from mccr_dist import InputError, Recommender
-from tests.helpers import assert_same_lists, assert_valid_lists, lists_of, published, settings_for, synthetic
+from tests.helpers import UNDATED, assert_same_lists, assert_valid_lists, lists_of, published, settings_for, synthetic
 
 FRAME = synthetic()
 FRAME["user_id"] = FRAME.groupby("user_id").ngroup()
@@ -48,14 +48,21 @@ def test_a_list_longer_than_the_stored_one_goes_on_from_it(result, recommender):
 
 @pytest.mark.parametrize("n", [4, 8])
 def test_the_policies_for_unknown_users(recommender, n):
-    likes = FRAME[FRAME.overall >= 3].item_id.value_counts()
     both = recommender.recommend([999, 7], n).to_pandas()
     assert both.user_id.tolist() == [999] * n + [7] * n
     assert set(both.source[:n]) == {"fallback"}
-    assert both.score[:n].tolist() == likes[both.item_id[:n]].tolist() == likes[:n].tolist()
+    assert both.score[:n].is_monotonic_decreasing and both.item_id[:n].is_unique
     assert set(recommender.recommend([999, 7], n, unknown_users="skip")["user_id"].to_pylist()) == {7}
     with pytest.raises(InputError, match="999"):
         recommender.recommend([999, 7], n, unknown_users="error")
+
+
+def test_without_times_an_unknown_user_gets_the_most_liked_items(tmp_path):
+    recommender = Recommender.load(published(tmp_path, FRAME, UNDATED, {"top_n": 5}).output)
+    likes = FRAME[FRAME.overall >= 3].item_id.value_counts()
+    for n in (4, 8):
+        found = recommender.recommend(999, n).to_pandas()
+        assert found.score.tolist() == likes[found.item_id].tolist() == likes[:n].tolist()
 
 
 def test_mistakes_are_refused(tmp_path, result, recommender):
