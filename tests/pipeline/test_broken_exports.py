@@ -11,12 +11,14 @@ import pytest
 from mccr_dist.errors import HeldBack
 from mccr_dist.monitoring.events import Checked
 from mccr_dist.ratings.synth import synthesize
+from tests.helpers import UNDATED
 from tests.pipeline.support import Night
 
 WHOLE = synthesize(500, 200, 8000, criteria=2).to_pandas().sort_values("time", ignore_index=True)
 WHOLE = WHOLE.assign(user_id=WHOLE.user_id.str[1:], item_id=WHOLE.item_id.str[1:])
 GOOD = WHOLE[:7900]
-QUICK = {"split.share": 0.2, "model": {"encoder": "ease", "l2": 50}}
+# EASE knows nothing of time, and would lose to trending on a split by it.
+QUICK = UNDATED | {"split.share": 0.2, "model": {"encoder": "ease", "l2": 50}}
 
 
 def export(night, frame):

@@ -17,11 +17,12 @@ from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ratings.synth import synthesize
 from mccr_dist.store import Location
 from mccr_dist.store.runs import RunFolder
+from tests.helpers import UNDATED
 from tests.pipeline.support import RATINGS, USERS, Crash, by_user, crash_at
 
 DAY = 86_400
 LARGER = synthesize(600, 400, 12_000, criteria=0)
-EASE = {"split.share": 0.3, "model": {"encoder": "ease", "l2": 50}}
+EASE = UNDATED | {"split.share": 0.3, "model": {"encoder": "ease", "l2": 50}}
 ORDINARY = {
     "preset": "tuned",
     "split": "random",

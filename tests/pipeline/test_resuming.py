@@ -11,6 +11,7 @@ from mccr_dist.monitoring.events import RunFinished, StageStarted, StepDone
 from mccr_dist.store import Location
 from mccr_dist.store.lease import state_of
 from mccr_dist.store.runs import RunFolder
+from tests.helpers import UNDATED
 from tests.pipeline.support import RATINGS, Crash, assert_same_weights, crash_at, snapshot
 
 
@@ -50,7 +51,7 @@ def test_a_resumed_run_has_the_weights_of_an_uninterrupted_one(night, first_nigh
 
 
 def test_early_stopping_carries_its_count_over(night):
-    settings = {"train": {"max_steps": 50, "min_steps": 0, "patience": 3, "min_gain": 1e9, "refit_share": 0}}
+    settings = UNDATED | {"train": {"max_steps": 50, "min_steps": 0, "patience": 3, "min_gain": 1e9, "refit_share": 0}}
     whole = night.run("whole", **settings).metrics["training"]
     assert whole["steps"] <= 10
     interrupt(night, whole["steps"] - 1, **settings)

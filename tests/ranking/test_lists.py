@@ -26,6 +26,7 @@ from tests.parts import assert_close
 
 N = 20
 MODEL = {"preset": "paper", "top_n": N, "graph.shards": 3, "model.layers": 2, "train.learning_rate": 0.05}
+MODEL |= {"split.kind": "random"}
 EASE = {"enabled": True, "weight": 0.7, "l2": 5, "count_l2": 0, "user_power": 0, "item_power": 0, "neighbours": 30}
 CASES = {
     "overall": {},
