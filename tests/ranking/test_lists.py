@@ -99,7 +99,9 @@ def test_lists_equal_brute_force(tmp_path, monkeypatch, case):
 
 def test_a_list_by_a_back_door_score_is_ranked_by_its_column(tmp_path):
     lists = lists_of(
-        published(tmp_path, synthetic(), {"lists": {"rank_by": "aroma", "criterion_score": "backdoor"}})
+        published(
+            tmp_path, synthetic().drop(columns="time"), {"lists": {"rank_by": "aroma", "criterion_score": "backdoor"}}
+        )
     ).query("source == 'model'")
     assert_close(lists.score.tolist(), lists.score_aroma.tolist())
     assert not np.allclose(lists.score, lists.score_taste)
@@ -107,7 +109,9 @@ def test_a_list_by_a_back_door_score_is_ranked_by_its_column(tmp_path):
 
 def test_pda_ranks_without_the_popularity_that_it_trained_on(tmp_path):
     settings = {"model": {"encoder": "mf", "item_bias": False, "negative_slope": 1}, "item_item.enabled": False}
-    result = published(tmp_path, synthetic(), settings, {"loss": {"kind": "bpr", "popularity": "pda"}})
+    result = published(
+        tmp_path, synthetic().drop(columns="time"), settings, {"loss": {"kind": "bpr", "popularity": "pda"}}
+    )
     graph, weights = graph_of(result), read_arrays(folder_of(result) / "model/final.safetensors")
     lists = lists_of(result).query("source == 'model'")
     user, item = indices(lists, graph)
