@@ -58,7 +58,7 @@ class ItemItemModel(Model):
         drift = _drift(source, fitting.datasets["selected"].graph)
         if drift >= self.settings.max_drift and not source.refresh:
             return None
-        if self.settings.enabled:
+        if source.weights("final") is not None:  # which also finds a damaged file before anything is promised
             fitting.say(f"item-item signal kept: the likes have changed by {drift:.1%} since it was fitted")
         return {"drift": drift}
 
