@@ -21,7 +21,14 @@ class Engine(Protocol):
     """How many tasks run at once."""
 
     def map(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
-        """`function(item, *shared)` for each item, in order. A task may run more than once."""
+        """`function(item, *shared)` for each item, in order. A task may run more than once.
+
+        A task must not write to the shared arguments' arrays, but what it caches on them may serve the next task.
+        Given a torch module or a `torch.device`, it runs on a GPU if training does, and finds both placed there.
+        """
+
+    def scan(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
+        """`map`, for the prepare stage's passes over the input."""
 
     def keep(self, function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         """`map`, but the results' tensors may stay where they were made. Only other tasks can then read them."""
@@ -37,8 +44,8 @@ class Engine(Protocol):
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService: ...
 
-    def train(self, task: "TrainingTask", stop: threading.Event) -> None:
-        """Run the loop on every rank until it ends, or until it has checkpointed after `stop`."""
+    def train(self, task: "TrainingTask", stop: threading.Event, memory: float = 0) -> None:
+        """Run the loop until it ends, or until it has checkpointed after `stop`. Each rank needs `memory` bytes."""
 
     def device(self) -> str:
         """`cpu` or `cuda`. Raises InputError where the job asks for more than there is."""

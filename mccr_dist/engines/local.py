@@ -28,7 +28,7 @@ class LocalEngine:
     def map(function: Callable[..., T], items: Sequence[Any], *shared: Any) -> Iterator[T]:
         return (function(item, *shared) for item in items)
 
-    keep = map
+    keep = scan = map
 
     @staticmethod
     def together(*functions: Callable[[], T]) -> list[T]:
@@ -41,7 +41,7 @@ class LocalEngine:
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         return ParameterService(checkpoints, [Holder(checkpoints, self._job.checkpoints.keep)])
 
-    def train(self, task: "TrainingTask", stop: threading.Event) -> None:
+    def train(self, task: "TrainingTask", stop: threading.Event, memory: float = 0) -> None:
         import torch
 
         from mccr_dist.params.ranks import Ranks

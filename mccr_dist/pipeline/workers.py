@@ -37,13 +37,13 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     )
     if job.workers > (per_step := micro_batches(job, graph.info.shards)):
         context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
-    if job.train.max_steps < (needed := steps_per_pass(job, graph.info.shards)):
-        context.warn(f"some users are never trained on, since that takes {needed} steps; raise train.max_steps")
+    if job.train.max_steps < (steps := steps_per_pass(job, graph.info.shards)):
+        context.warn(f"some users are never trained on, since that takes {steps} steps; raise train.max_steps")
 
     service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
     context.stop.defers = True
     try:
-        engine.train(TrainingTask(job, graph, service, begin), context.stop.requested)
+        engine.train(TrainingTask(job, graph, service, begin), context.stop.requested, needed)
     finally:
         context.stop.defers = False
     notes = service.checkpoints.newest_notes()

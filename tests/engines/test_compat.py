@@ -1,10 +1,11 @@
-"""Ray's private parts are still as `_compat` uses them, on a real Ray that counts a GPU which is not there."""
+"""Ray's private parts are still as `_compat` uses them, on a real Ray that counts two GPUs which are not there."""
 
 import inspect
 import os
 import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -28,7 +29,7 @@ def embedded_ray():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         init = cluster._init
-        patch.setattr(cluster, "_init", lambda **options: init(num_gpus=1, **options))
+        patch.setattr(cluster, "_init", lambda **options: init(num_gpus=2, **options))
         with cluster.connected(JOB):
             yield
 
@@ -78,6 +79,30 @@ def test_only_tasks_that_are_given_a_network_take_a_gpu(embedded_ray, monkeypatc
         assert list(engine.map(gpus, [0], torch.ones(1))) == [0]
 
 
+def test_a_reused_process_is_given_the_gpu_that_ray_assigned_to_each_task(embedded_ray, monkeypatch):
+    monkeypatch.setattr("mccr_dist.engines.ray.engine.RayEngine.device", lambda self: "cuda")
+
+    def look(item, device):
+        return os.getpid(), device, int(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+
+    @ray.remote(num_cpus=0, num_gpus=1)
+    class Holder:
+        def gpu(self):
+            return int(ray.get_gpu_ids()[0])
+
+    with open_engine(JOB, ignore) as engine:
+        (first,) = engine.map(look, [0], torch.device("cpu"))
+        while ray.available_resources().get("GPU") != 2:
+            time.sleep(0.05)
+        holders = {ray.get(holder.gpu.remote()): holder for holder in (Holder.remote(), Holder.remote())}
+        ray.kill(holders[1 - first[2]])
+        (second,) = engine.map(look, [0], torch.device("cpu"))
+        ray.kill(holders[first[2]])
+    assert first[0] == second[0] and {first[2], second[2]} == {0, 1}
+    for _, device, assigned, visible in (first, second):
+        assert (device, visible) == (torch.device("cuda", assigned), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
 def test_a_ray_that_this_process_started_is_known(embedded_ray):
     assert _compat.started_here()
     assert vital_processes(ray.get_runtime_context().get_node_id()).keys() == {"raylet", "gcs_server"}
@@ -102,6 +127,6 @@ def test_the_jobs_client_sends_its_requests_through_the_hook():
 
 
 def test_auto_asks_torch_on_the_worker(embedded_ray):
-    assert ray.cluster_resources()["GPU"] == 1
+    assert ray.cluster_resources()["GPU"] == 2
     with open_engine(JOB, ignore) as engine:
         assert engine.device() == ("cuda" if torch.cuda.is_available() else "cpu")

@@ -1,8 +1,6 @@
 """Training and lists on CUDA under the local engine, beside the same job on the CPU."""
 
 import copy
-import pickle
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +8,11 @@ import torch
 
 from mccr_dist import InputError, Recommender
 from mccr_dist.engines.local import LocalEngine
-from mccr_dist.engines.ray.gpu_tasks import holds_network, run_on_gpu
+from mccr_dist.engines.ray.gpu_tasks import on_device, wants_gpu
+from mccr_dist.engines.ray.nested import found
+from mccr_dist.engines.ray.sharing import Parcel
 from tests.helpers import assert_valid_lists, lists_of, published, synthetic
-from tests.models.placement import UPLOADED, StandInGpu, tensors_in
+from tests.models.placement import StandInGpu, tensors_in
 
 FRAME = synthetic(200, 150, 4000)
 CASES = {
@@ -57,19 +57,16 @@ def test_tasks_score_on_the_gpu_for_a_driver_that_has_none(tmp_path, monkeypatch
 
     def each(function, items, *shared):
         for item in items:
-            if not holds_network(shared):
+            if not wants_gpu(shared):
                 yield function(item, *shared)
                 continue
             with StandInGpu() as gpu:
-                before = len(UPLOADED)
-                result = run_on_gpu(partial(counted, function, before), item, copy.deepcopy(shared))
-            yield (result := pickle.loads(result))
+                moved = on_device(copy.deepcopy(shared), torch.device("cuda"))
+                parcel = Parcel.of(function(item, *moved))
+                assert all(gpu.holds(one) for network in found(moved, torch.nn.Module) for one in network.parameters())
+                on_gpu.add(function.__name__)
+            yield (result := parcel.opened())
             assert not any(map(gpu.holds, tensors_in(result)))
-
-    def counted(function, before, *arguments):
-        assert len(UPLOADED) > before
-        on_gpu.add(function.__name__)
-        return function(*arguments)
 
     frame = synthetic()
     plain = lists_of(published(tmp_path / "cpu", frame, *job))

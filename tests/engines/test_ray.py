@@ -2,6 +2,8 @@
 
 import json
 import os
+import threading
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -130,6 +132,80 @@ def test_tasks_read_shared_tensors_from_the_object_store_without_a_copy():
     assert first["table"].data_ptr() == second["table"].data_ptr() != table.data_ptr()
     assert torch.equal(first["table"], table) and torch.equal(first["column"], table[:, 1])
     assert isinstance(first["weight"], torch.nn.Parameter) and torch.equal(first["weight"], table[:2])
+
+
+@pytest.fixture
+def engine():
+    with open_engine(small_job(TWO_WORKERS), ignore) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("method", ["map", "scan"])
+def test_results_come_in_order_and_can_be_written_to_and_errors_keep_their_kind(engine, method):
+    def make(item, size):
+        if item < 0:
+            raise InputError("below zero")
+        return np.full(size, item), torch.full((size, 2), item).T
+
+    results = list(getattr(engine, method)(make, range(9), 50_000))
+    assert [(array[-1], tensor[1, -1]) for array, tensor in results] == [(item, item) for item in range(9)]
+    assert all(array.flags.writeable for array, _ in results)
+    with pytest.raises(InputError, match=r"^below zero$"):
+        list(getattr(engine, method)(make, [0, -1], 1))
+
+
+def test_a_process_unpickles_the_shared_arguments_once_for_a_map(engine):
+    def count(item, seen):
+        seen.append(item)
+        return os.getpid(), len(seen)
+
+    for _ in range(2):
+        found = pd.DataFrame(engine.map(count, range(12), []), columns=["process", "seen"])
+        assert found.groupby("process").seen.max().sum() == 12
+
+
+def test_kept_tensors_reach_other_tasks_but_not_the_driver(engine):
+    kept = list(engine.keep(lambda item: {"item": item, "table": torch.full((50_000,), item)}, [1, 2]))
+    assert [part["item"] for part in kept] == [1, 2] and not isinstance(kept[0]["table"], torch.Tensor)
+    sums = engine.map(lambda own, parts: int(own["table"].sum() + parts[1]["table"][0]), kept, kept)
+    assert list(sums) == [50_002, 100_002]
+
+
+def test_other_functions_tasks_run_while_the_first_holds_every_cpu(engine):
+    held, done = threading.Event(), threading.Event()
+
+    def first():
+        group = ray.util.placement_group([{"CPU": engine.slots}])
+        assert group.wait(60) and threading.current_thread() is threading.main_thread()
+        held.set()
+        assert done.wait(60)
+        ray.util.remove_placement_group(group)
+        return list(engine.map(os.nice, [0] * 4))
+
+    def other():
+        while not held.is_set():
+            list(engine.map(time.sleep, [0.05] * 8))
+        niceness = list(engine.map(os.nice, [0] * 4))
+        done.set()
+        return niceness
+
+    assert engine.together(first, other) == [[os.nice(0)] * 4, [min(os.nice(0) + 5, 19)] * 4]
+
+
+def test_a_failure_on_either_side_ends_all_functions(engine):
+    def fail():
+        raise TrainingError("diverged")
+
+    def endless():
+        list(engine.map(time.sleep, [600] * 9))
+
+    for functions in ((fail, endless), (list, endless, fail)):
+        with pytest.raises(TrainingError, match="diverged"):
+            engine.together(*functions)
+        for thread in (thread for thread in threading.enumerate() if thread.name == "together"):
+            thread.join(5)
+            assert not thread.is_alive()
+    assert list(engine.map(abs, [-1, -2])) == [1, 2]
 
 
 def test_more_workers_than_there_can_ever_be_are_refused(tmp_path):

@@ -1,24 +1,24 @@
-"""The engine that runs tasks on Ray Data and training on Ray Train."""
+"""The engine that prepares on Ray Data, trains on Ray Train, and runs all other work as Ray tasks."""
 
 import itertools
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory, usable_gpu_memory
-from mccr_dist.engines.local import LocalEngine
 from mccr_dist.engines.ray import capacity
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
 from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
-from mccr_dist.engines.ray.tasks import Tasks, configure_ray_data
+from mccr_dist.engines.ray.tasks import Tasks
+from mccr_dist.engines.ray.together import Background, together
 from mccr_dist.engines.ray.watchdog import require_alive, vital_processes, watchdog
 from mccr_dist.errors import InputError, MccrError
 from mccr_dist.monitoring.events import Emit
@@ -29,7 +29,10 @@ from mccr_dist.store import Location
 if TYPE_CHECKING:
     from mccr_dist.training.task import TrainingTask
 
+T = TypeVar("T")
 _NODE_ID = "ray.io/node-id"
+_SHARED_BELOW = 0.5
+"""Other tasks run beside a rank only while it needs less than this share of a worker's memory."""
 
 
 class RayEngine:
@@ -41,9 +44,14 @@ class RayEngine:
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
         self._actors: list[Any] = []
         tasks = Tasks(self.device() == "cuda", job.train.max_restarts, embedded, self._spread(1)[0])
-        self.map, self.keep, self.aside, self.together = tasks.map, tasks.map, tasks.aside, LocalEngine.together
+        self.map, self.keep, self.scan, self.aside = tasks.map, tasks.keep, tasks.scan, tasks.aside
+        self._background = Background([])
         if len(Capacity.of_cluster(embedded).nodes) > 1:
             self._require_shared_paths()
+
+    def together(self, *functions: Callable[[], T]) -> list[T]:
+        self._background = Background(self._spread(self.slots))
+        return together(self._background, *functions)
 
     def parameter_service(self, checkpoints: Checkpoints) -> ParameterService:
         self.close()
@@ -71,20 +79,20 @@ class RayEngine:
         chosen = [{"label_selector": {_NODE_ID: host}, "fallback_strategy": [anywhere]} for host in hosts]
         return list(itertools.islice(itertools.cycle(chosen or [anywhere]), count))
 
-    def train(self, task: "TrainingTask", stop: threading.Event) -> None:
+    def train(self, task: "TrainingTask", stop: threading.Event, memory: float = 0) -> None:
         from mccr_dist.engines.ray.training import fit
 
-        self._needs = self._placement
+        self._needs, self._background.paused = self._placement, memory > self.worker_memory() * _SHARED_BELOW
         try:
             fit(task, self._placement, self._embedded, self._relay, self._emit, stop)
         finally:
-            self._needs = self._one_task
+            self._needs, self._background.paused = self._one_task, False
 
     def device(self) -> str:
         return self._placement.device
 
     def task_device(self) -> str:
-        return "cpu"  # as the driver builds them; see `run_on_gpu`
+        return "cpu"  # as the driver builds them; see `gpu_tasks`
 
     def worker_memory(self) -> float:
         if self._embedded:
@@ -152,7 +160,6 @@ def _unseen(locations: dict[str, Location]) -> list[str]:
 
 @contextmanager
 def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
-    configure_ray_data()
     engine = RayEngine(job, emit, embedded)
     vital = vital_processes(ray.get_runtime_context().get_node_id())
 

@@ -39,9 +39,10 @@ def for_torch() -> dict[str, str]:
     return {"OMP_WAIT_POLICY": os.environ.get("OMP_WAIT_POLICY", "PASSIVE")}
 
 
-def runtime_env(embedded: bool) -> dict[str, dict[str, str]]:
-    """For the tasks and the ranks. Those of an embedded Ray inherit their variables."""
-    return {} if embedded else {"env_vars": for_torch()}
+def runtime_env(embedded: bool, more: dict[str, str] | None = None) -> dict[str, dict[str, str]]:
+    """For the tasks and the ranks, with `more` variables. Those of an embedded Ray inherit the usual ones."""
+    variables = ({} if embedded else for_torch()) | (more or {})
+    return {"env_vars": variables} if variables else {}
 
 
 @contextmanager

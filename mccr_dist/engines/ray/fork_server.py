@@ -23,6 +23,7 @@ from mccr_dist.engines.ray import _compat
 PRELOADED = (
     "mccr_dist.engines.ray.worker",
     "mccr_dist.engines.ray.engine",
+    "mccr_dist.engines.ray.data",
     "mccr_dist.engines.ray.training",
     "mccr_dist.training.loop",
     "mccr_dist.pipeline.stages.prepare",

@@ -1,46 +1,46 @@
-"""Tasks that score with a network do so on a GPU, although the driver, which builds the scorers, may have none."""
+"""Tasks that are given a network or a device work on a GPU, although the driver, which builds them, may have none."""
 
-import io
-import pickle
+import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mccr_dist.engines.ray.nested import parts_of, rebuilt
+import ray
 
+from mccr_dist.engines.ray.nested import found, parts_of, replaced, walk
 
-def holds_network(value: Any) -> bool:
-    """Whether there is a torch module among these dataclasses, lists, tuples and dicts."""
-    return "torch" in sys.modules and (_is_network(value) or any(map(holds_network, parts_of(value).values())))
-
-
-def run_on_gpu(function: Callable[..., Any], item: Any, shared: tuple[Any, ...]) -> bytes:
-    """The pickled result. Each network moves to the GPU with the tensors beside it, as the local engine has them."""
+if TYPE_CHECKING:
     import torch
 
-    class FromHost(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            on_gpu = isinstance(value, torch.Tensor) and value.is_cuda
-            return value.cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL) if on_gpu else NotImplemented
-
-    result = function(item, *_moved(shared, beside_network=False, done={}))
-    FromHost(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(result)
-    return buffer.getvalue()
+# CUDA reads CUDA_VISIBLE_DEVICES once, so a process that Ray narrowed to one GPU would keep it for its later tasks.
+SEE_EVERY_GPU = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
 
 
-def _moved(value: Any, beside_network: bool, done: dict[int, Any]) -> Any:
+def wants_gpu(shared: Any) -> bool:
+    """Whether there is a torch module or a `torch.device` among these dataclasses, lists, tuples and dicts."""
+    torch = sys.modules.get("torch")
+    return bool(torch and found(shared, torch.nn.Module | torch.device))
+
+
+def assigned_gpu() -> "torch.device":
+    """The GPU that Ray gave this task, in a process that sees all those of its node."""
     import torch
 
-    if id(value) not in done:
-        parts = parts_of(value)
-        if _is_network(value) or (beside_network and isinstance(value, torch.Tensor)):
-            done[id(value)] = value.to("cuda")
-        else:
-            beside_network = beside_network or any(map(_is_network, parts.values()))
-            moved = {key: _moved(part, beside_network, done) for key, part in parts.items()}
-            done[id(value)] = rebuilt(value, moved)
-    return done[id(value)]
+    name, visible = str(ray.get_gpu_ids()[0]), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return torch.device("cuda", visible.split(",").index(name) if visible else int(name))
 
 
-def _is_network(value: Any) -> bool:
-    return isinstance(value, sys.modules["torch"].nn.Module)
+def on_device(shared: Any, device: "torch.device") -> Any:
+    """Each network moves with the tensors beside it, as the local engine has them, and each device becomes this one."""
+    import torch
+
+    moving = {id(network) for network in found(shared, torch.nn.Module)}
+
+    def mark(one: Any) -> Any:
+        if any(isinstance(part, torch.nn.Module) for part in parts_of(one).values()):
+            moving.update(map(id, found(one, torch.Tensor)))
+        return one
+
+    def move(one: Any) -> Any:
+        return device if isinstance(one, torch.device) else one.to(device) if id(one) in moving else one
+
+    return replaced(walk(shared, mark), torch.nn.Module | torch.Tensor | torch.device, move)

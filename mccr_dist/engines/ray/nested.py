@@ -6,6 +6,33 @@ from collections.abc import Callable
 from typing import Any
 
 
+def replaced(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
+    """With each value of this `kind` changed. What was one object in several places still is."""
+    return walk(value, lambda one: change(one) if isinstance(one, kind) else one)
+
+
+def walk(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Offer the value to `change`, and then its parts, unless it was changed. Only what holds a change is copied."""
+    done: dict[int, Any] = {}
+
+    def visit(one: Any) -> Any:
+        if id(one) not in done:
+            changed, parts = change(one), parts_of(one)
+            if changed is one and parts:
+                changed = _rebuilt(one, {key: visit(part) for key, part in parts.items()})
+            done[id(one)] = changed
+        return done[id(one)]
+
+    return visit(value)
+
+
+def found(value: Any, kind: Any) -> list[Any]:
+    """Each value of this `kind`, once."""
+    values: list[Any] = []
+    replaced(value, kind, values.append)
+    return values
+
+
 def parts_of(value: Any) -> dict[Any, Any]:
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
@@ -14,8 +41,7 @@ def parts_of(value: Any) -> dict[Any, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
-    """A copy with these parts, or the value itself where they are its own."""
+def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
     if all(parts[key] is part for key, part in parts_of(value).items()):
         return value
     if isinstance(value, list | tuple):
@@ -24,16 +50,3 @@ def rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
         return parts
     vars(other := copy.copy(value)).update(parts)
     return other
-
-
-def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """With each value of this `kind` changed. What was one object in several places still is."""
-    done: dict[int, Any] = {}
-
-    def visit(one: Any) -> Any:
-        if id(one) not in done:
-            inner = {key: visit(part) for key, part in parts_of(one).items()}
-            done[id(one)] = change(one) if isinstance(one, kind) else rebuilt(one, inner)
-        return done[id(one)]
-
-    return visit(value)

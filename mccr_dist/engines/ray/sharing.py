@@ -1,13 +1,20 @@
-"""Putting tensors in Ray's object store so that the tasks of a node share one copy, as they do of NumPy arrays."""
+"""How tensors and results travel through Ray's object store. The tasks of a node share one copy of what they read."""
 
+import functools
+import io
+import pickle
 import sys
+import threading
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import ray
 
 from mccr_dist.engines.ray.nested import replaced
+
+_SERIALIZER = threading.Lock()
 
 
 class Kept:
@@ -24,7 +31,7 @@ def without_tensors(value: Any) -> tuple[Any, list[np.ndarray]]:
     arrays: list[np.ndarray] = []
 
     def take(tensor: torch.Tensor) -> Kept:
-        arrays.append(tensor.numpy(force=True))
+        arrays.append(_array(tensor))
         return Kept(len(arrays) - 1)
 
     return replaced(value, torch.Tensor, take), arrays
@@ -36,7 +43,13 @@ def kept_at(value: Any, reference: Any) -> Any:
 
 
 def with_tensors(value: Any) -> Any:
-    return replaced(value, Kept, lambda kept: _tensor(ray.get(kept.reference)[kept.index]))
+    arrays = functools.cache(ray.get)
+    return replaced(value, Kept, lambda kept: _tensor(arrays(kept.reference)[kept.index]))
+
+
+def stored_bytes(reference: Any) -> int:
+    """The size of an object in the store, as its owner knows it."""
+    return ray.experimental.get_local_object_locations([reference])[reference]["object_size"] or 0
 
 
 def share(value: Any) -> Any:
@@ -44,11 +57,48 @@ def share(value: Any) -> Any:
     torch = sys.modules.get("torch")
     if torch is None:
         return ray.put(value)
-    ray.util.register_serializer(torch.Tensor, serializer=lambda tensor: tensor.numpy(force=True), deserializer=_tensor)
-    try:
-        return ray.put(value)
-    finally:
-        ray.util.deregister_serializer(torch.Tensor)
+    with _SERIALIZER:
+        ray.util.register_serializer(torch.Tensor, serializer=_array, deserializer=_tensor)
+        try:
+            return ray.put(value)
+        finally:
+            ray.util.deregister_serializer(torch.Tensor)
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A task's result, pickled between the run's own processes, with the memory of its arrays and tensors apart."""
+
+    pickled: bytes
+    buffers: list[np.ndarray]
+
+    @classmethod
+    def of(cls, value: Any) -> "Parcel":
+        buffers: list[pickle.PickleBuffer] = []
+        _FromHost(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append).dump(value)
+        return cls(file.getvalue(), [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers])
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(map(len, self.buffers))
+
+    def opened(self) -> Any:
+        """The one copy frees the object store, and lets the caller write to the result as under the local engine."""
+        return pickle.loads(self.pickled, buffers=[buffer.copy().data for buffer in self.buffers])
+
+
+class _FromHost(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or type(value) is not torch.Tensor:
+            return NotImplemented
+        if value.layout == torch.strided and value.dtype != torch.bfloat16:
+            return _tensor, (_array(value),)
+        return value.cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _array(tensor: Any) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
 
 
 def _tensor(array: np.ndarray) -> Any:

@@ -1,5 +1,6 @@
 """The training loop under Ray Train, with its events relayed to the driver."""
 
+import logging
 import secrets
 import socket
 import tempfile
@@ -76,6 +77,7 @@ def _run_loop(task: TrainingTask, ranks: Ranks, relay: Any) -> None:
 def fit(
     task: TrainingTask, placement: Placement, embedded: bool, relay: Any, emit: Emit, stop: threading.Event
 ) -> None:
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
     ended = threading.Event()
 
     def forward(trainer: _Trainer) -> None:

@@ -87,7 +87,7 @@ def prepare(context: Context) -> None:
     degrees = np.zeros((2, len(items), len(cuts) + 1), np.int32)
     users, roles, distribution = [], [], np.zeros(len(cuts) - 1)
     entries: list[tuple[np.ndarray, np.ndarray]] = []
-    for written in engine.map(tasks.write_shard, shards, *shared):
+    for written in engine.scan(tasks.write_shard, shards, *shared):
         degrees[:, written.items] += written.degrees
         distribution += written.distribution_sum
         users.append(written.users)
@@ -164,7 +164,7 @@ def _split(context: Context, reading: Reading, counted: _Counted, turn: int, lat
     histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
     sums = np.zeros((len(ids), 4))
     shared = (context.run, turn, splitter, list(histograms), ends)
-    for items, part, found in context.engine.map(tasks.count_training, range(len(counted.shards)), *shared):
+    for items, part, found in context.engine.scan(tasks.count_training, range(len(counted.shards)), *shared):
         sums[items] += part
         histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
     training, validation, returning, recent = sums.T
@@ -181,16 +181,16 @@ def _read_and_clean(
     job, run, plan = context.job, context.run, reading.plan
     tally, reasons, staged = ratings.Tally(), Counter[str](), []
     pieces = list(enumerate(plan.pieces))
-    for piece in context.engine.map(tasks.stage_piece, pieces, run, plan, reading.given, job.split.before):
+    for piece in context.engine.scan(tasks.stage_piece, pieces, run, plan, reading.given, job.split.before):
         tally, reasons = tally + piece.tally, reasons + piece.reasons
         staged += piece.staged
     scales = ratings.resolve_scales(plan, tally)
     shards = job.graph.shards or shard_count(tally.rows)
     if shards > REGROUP_SHARDS:
         spans = [range(first, min(first + SPAN_SHARDS, shards)) for first in range(0, shards, SPAN_SHARDS)]
-        staged = [file for files in context.engine.map(tasks.regroup, spans, run, staged, shards) for file in files]
+        staged = [file for files in context.engine.scan(tasks.regroup, spans, run, staged, shards) for file in files]
     shared = (run, plan, scales, staged, shards, latest)
-    counted = _Counted.of(context.engine.map(tasks.clean_shard, range(shards), *shared))
+    counted = _Counted.of(context.engine.scan(tasks.clean_shard, range(shards), *shared))
     reasons = sum((shard.reasons for shard in counted.shards), reasons)
     duplicates = sum(shard.duplicates for shard in counted.shards)
     context.emit(RowsRead(tally.rows, reasons.total(), duplicates))
@@ -222,7 +222,7 @@ def _apply_minimum_counts(context: Context, counted: _Counted, latest: int) -> t
         turn += 1
         items = counted.items.filter(pc.field(COUNT) >= split.min_item_ratings)[columns.ITEM].combine_chunks()
         shared = (context.run, turn, items, split.min_user_ratings, latest)
-        pruned = _Counted.of(context.engine.map(tasks.prune_shard, range(len(counted.shards)), *shared))
+        pruned = _Counted.of(context.engine.scan(tasks.prune_shard, range(len(counted.shards)), *shared))
         settled, counted = pruned.ratings == counted.ratings, pruned
     if not counted.ratings:
         raise InputError(
