@@ -50,7 +50,7 @@ def test_mixed_precision_learns_the_planted_tastes(tmp_path, device):
     assert_valid_lists(Recommender.load(result.output).recommend(FRAME.user_id, n=12).to_pandas(), FRAME, 12)
 
 
-@pytest.mark.parametrize("name", ["tuned", "fused"])
+@pytest.mark.parametrize("name", ["tuned", "fused", "paper"])
 def test_tasks_score_on_the_gpu_for_a_driver_that_has_none(tmp_path, monkeypatch, name):
     """As on Ray, but in this process and on the stand-in, which fails wherever devices are mixed."""
     job, on_gpu = (CASES[name], {"train.max_steps": 1}), set()
@@ -72,7 +72,7 @@ def test_tasks_score_on_the_gpu_for_a_driver_that_has_none(tmp_path, monkeypatch
     plain = lists_of(published(tmp_path / "cpu", frame, *job))
     monkeypatch.setattr(LocalEngine, "map", staticmethod(each))
     np.testing.assert_allclose(lists_of(published(tmp_path / "gpu", frame, *job)).score, plain.score, atol=1e-4)
-    assert len(on_gpu) >= 3, "the sums over shards, the evaluation and the lists"
+    assert len(on_gpu) >= 2 + (name == "paper"), "the evaluation, the lists and any sums over shards"
 
 
 def test_asking_for_a_gpu_that_is_not_there_is_refused(tmp_path, monkeypatch):

@@ -68,7 +68,7 @@ def run(work: Work, item: Any, background: bool = False) -> Any:
     if not background or sys.platform != "linux":
         return _run(work, item, device)
     # A lowered priority cannot be raised again. On Linux it belongs to the thread, which ends with the task.
-    with ThreadPoolExecutor(1, initializer=os.nice, initargs=[BACKGROUND_NICENESS]) as thread:
+    with ThreadPoolExecutor(1, initializer=os.nice, initargs=(BACKGROUND_NICENESS,)) as thread:
         return thread.submit(_run, work, item, device).result()
 
 
