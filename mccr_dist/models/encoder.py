@@ -86,13 +86,12 @@ class ItemRows:
     """Stands in for item tables that are held elsewhere.
 
     Attributes:
-        tables: By name, the rows of the items at hand, in their order.
-        mean: [d], the mean of all the items' own vectors under `Encoder.item_shares`.
-        category_shares: [1 + categories], each category's weight in that mean.
+        tables: By name, the rows of the items at hand, in their order. Where the encoder centres the items' own
+            vectors, these are already less their mean under `Encoder.item_shares`.
+        category_shares: [1 + categories], each category's weight in that mean; None where nothing is centred.
     """
 
     tables: dict[str, Tensor]
-    mean: Tensor
     category_shares: Tensor | None
 
 

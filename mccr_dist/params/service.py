@@ -1,5 +1,7 @@
 """The client of the parameter service: ranks push their parts, and anyone pulls versions."""
 
+import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -75,22 +77,35 @@ def unless_damaged(read: Callable[[int], Version], version: int, emit: Emit) -> 
 
 
 class Pusher:
-    """Sends one rank's slices in the background. A push waits only for the one before it, and raises its error."""
+    """Sends one rank's parts in the background. A push waits only for the one before it, and raises its error."""
 
     def __init__(self, holder: Holding, rank: int, ranks: int, emit: Emit) -> None:
         self._holder, self._rank, self._ranks, self._emit = holder, rank, ranks, emit
         self._pool = ThreadPoolExecutor(1, "pusher")
-        self._pending: Future[None] | None = None
+        self._pending: Future[float] | None = None
 
     def push(self, version: int, arrays: Arrays, notes: dict[str, Any], keep: int) -> None:
+        """Send this rank's slice of every array. `keep` is a version that must stay."""
+        self.send([Part.cut(version, self._rank, self._ranks, arrays, notes)], keep)
+
+    def send(self, parts: list[Part], keep: int) -> None:
+        """It empties `parts` as it goes, so that their memory is freed."""
         self.wait()
-        self._pending = self._pool.submit(self.send, Part.cut(version, self._rank, self._ranks, arrays, notes), keep)
+        self._pending = self._pool.submit(self._send, parts, keep)
 
     def wait(self) -> None:
         if self._pending is not None:
             self._pending.result()
 
-    def send(self, part: Part, keep: int) -> None:
-        """Send a part, and wait until it is stored."""
-        if self._holder.put(part, keep):
-            self._emit(CheckpointWritten(part.version))
+    def seconds(self) -> float | None:
+        """How long the last push took in the background: infinite while it is under way, and None before the first."""
+        if self._pending is None:
+            return None
+        return self._pending.result() if self._pending.done() else math.inf
+
+    def _send(self, parts: list[Part], keep: int) -> float:
+        started = time.perf_counter()
+        while parts:
+            if self._holder.put(part := parts.pop(0), keep):
+                self._emit(CheckpointWritten(part.version))
+        return time.perf_counter() - started

@@ -15,7 +15,7 @@ from mccr_dist.params.service import ParameterService
 from mccr_dist.pipeline.context import Context
 from mccr_dist.store.formats import Arrays, from_stored
 from mccr_dist.training.initial import Initializer
-from mccr_dist.training.memory import GIB, require_memory
+from mccr_dist.training.memory import GIB, require_memory, room_to_copy
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import TrainingTask, micro_batches, shards_tables, steps_per_pass
 
@@ -27,7 +27,9 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     job, graph, engine = context.job, context.graph, context.engine
     begin = Initializer(job, graph, source)
     blank = begin.model.blank(graph.info)
-    needed = require_memory(job, graph.info, blank, engine.worker_memory(), engine.gpu_memory())
+    memory, gpu = engine.worker_memory(), engine.gpu_memory()
+    needed = require_memory(job, graph.info, blank, memory, gpu)
+    room = room_to_copy(job, graph.info, blank, memory, on_gpu=gpu is not None)
     usual = build_job({"preset": job.preset, "model.encoder": job.model.encoder, "loss.kind": job.loss.kind})
     if unused := [key for key in changed_keys(usual, job) if key in _NOT_BY_TIME and blank.timed]:
         context.warn(f"no effect, since the model is trained by time: {', '.join(unused)}")
@@ -43,7 +45,7 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     service = context.service = engine.parameter_service(Checkpoints(context.run / "checkpoints"))
     context.stop.defers = True
     try:
-        engine.train(TrainingTask(job, graph, service, begin), context.stop.requested, needed)
+        engine.train(TrainingTask(job, graph, service, begin, room), context.stop.requested, needed)
     finally:
         context.stop.defers = False
     notes = service.checkpoints.newest_notes()

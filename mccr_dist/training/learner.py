@@ -2,7 +2,6 @@
 
 import copy
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, Protocol
@@ -13,12 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mccr_dist.config import Job
 from mccr_dist.config.model import LossSettings
-from mccr_dist.params.adam import adam_step
-from mccr_dist.params.checkpoints import Version
+from mccr_dist.models.store import PREFIXES
+from mccr_dist.params.adam import MOMENTS, Moments, Step, new_moments
+from mccr_dist.params.checkpoints import Part, Version, select
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.params.service import ParameterService, Pusher
+from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays
-from mccr_dist.training.tables import ShardedTables, WholeTables
+from mccr_dist.training.sharded_tables import ShardedTables
+from mccr_dist.training.tables import Tables, WholeTables
 from mccr_dist.training.task import shards_tables
 
 TERMS = ("overall", "criteria", "contrastive")
@@ -56,13 +57,14 @@ class Learner:
     """
 
     def __init__(self, model: Any, job: Job, ranks: Ranks) -> None:
-        self.tables = ShardedTables(model, ranks) if shards_tables(job, model) else WholeTables()
+        kind = ShardedTables if shards_tables(job, model) else WholeTables if model.shardable else Tables
+        self.tables = kind(model, ranks)
         self.model = self.tables.split_off(model).to(ranks.device)
         self.tables.settle(self.model)
         self.average = copy.deepcopy(self.model).requires_grad_(False)
         self.best = copy.deepcopy(self.average)
         self._job, self._ranks = job, ranks
-        self._moments: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        self._moments: dict[str, Moments] = {}
         self._objective: nn.Module = _Objective(self.model, job.loss)
         if ranks.size > 1 and any(parameter.requires_grad for parameter in self.model.parameters()):
             self._objective = DistributedDataParallel(
@@ -82,7 +84,7 @@ class Learner:
             shared = self._objective if isinstance(self._objective, DistributedDataParallel) else None
             with shared.no_sync() if shared and index < len(work) - 1 else nullcontext():
                 total += self._learn(batch, self._ranks.size / per_step) / per_step  # DDP divides by the ranks
-        self._update(max(1 - self._job.train.averaging, 1 / (averaged + 1)))
+        self._update(Step(self._job.train.learning_rate, self._decay, self._job.train.averaging, averaged))
         return total
 
     def _learn(self, batch: Batch | None, scale: float) -> Tensor:
@@ -94,21 +96,30 @@ class Learner:
         return terms.detach()
 
     @torch.no_grad()
-    def _update(self, rate: float) -> None:
-        """Apply the gradients, and move the average toward the weights by `rate`."""
-        for (name, current), mean in zip(self.model.named_parameters(), self.average.parameters(), strict=True):
+    def _update(self, step: Step) -> None:
+        """Apply the gradients, and move the average toward the weights."""
+        for name, current in self._dense().items():
             if current.grad is not None:
-                self._adam(name, current, current.grad, self._moments[name])
+                state = self._moments[name] = self._moments.get(name) or new_moments(current)
+                step.apply(name, current, current.grad, *(state[kind] for kind in (*MOMENTS, "step")))
                 current.grad = None
-            mean.lerp_(current, rate)
-        self.tables.update(self._adam, rate)
+            self.average.get_parameter(name).lerp_(current, step.rate())
+        self.tables.update(self.model, self.average, self._moments, step)
 
-    def _adam(self, name: str, weights: Tensor, gradient: Tensor, state: dict[str, Tensor]) -> None:
-        decay = 2 * self.model.penalty(name, self._job.loss)
-        adam_step(weights, gradient, state, self._job.train.learning_rate, decay)
+    def _dense(self) -> dict[str, Tensor]:
+        """The parameters that every rank updates for itself."""
+        apart = {f"tables.{name}" for name in self.tables.names}
+        return {name: parameter for name, parameter in self.model.named_parameters() if name not in apart}
+
+    def _decay(self, name: str) -> float:
+        return 2 * self.model.penalty(name, self._job.loss)
+
+    def complete(self) -> None:
+        """Bring every row of the average up to date. Every rank must call this."""
+        self.tables.complete(self.average)
 
     def validated(self) -> Any:
-        """The model that a validation judges."""
+        """The model that a validation judges, once the average is complete."""
         return self.tables.validated(self.average)
 
     def keep_as_best(self) -> None:
@@ -132,12 +143,15 @@ class Learner:
     def checksum(self) -> int:
         """A CRC of the trained weights, to compare replicas by."""
         checksum = 0
-        for parameter in self.model.parameters():
+        for parameter in self._dense().values():
             checksum = zlib.crc32(parameter.detach().cpu().numpy().data, checksum)
         return self.tables.checksum(checksum)
 
     def state(self) -> Arrays:
         """Everything, by `model/`, `average/`, `best/` or `adam/KIND/` and the parameter's name. Not a copy."""
+        return {name: tensor.cpu().numpy() for name, tensor in self._tensors().items()}
+
+    def _tensors(self) -> dict[str, Tensor]:
         tensors = {
             f"{role}/{name}": tensor
             for role, encoder in self._encoders().items()
@@ -146,11 +160,19 @@ class Learner:
         for name, moments in self._moments.items():
             for kind, tensor in moments.items():
                 tensors[f"adam/{kind}/{name}"] = torch.atleast_1d(tensor)
-        return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
+        return tensors
 
-    def save(self, pusher: Pusher, version: int, notes: dict[str, Any], keep: int) -> None:
-        """Hand this rank's part of a checkpoint to the parameter service. `keep` is a version that must stay."""
-        self.tables.save(pusher, version, self.state(), notes, keep)
+    def checkpoint_bytes(self) -> int:
+        """The size of this rank's parts of a checkpoint."""
+        return self.tables.checkpoint_bytes(sum(tensor.nbytes for tensor in self._tensors().values()))
+
+    def parts(self, version: int, notes: dict[str, Any], last: bool, copy: bool) -> list[Part]:
+        """This rank's parts of a checkpoint. The `last` one holds only the models that the later stages read.
+
+        Unless they are a `copy`, nothing may change until they are stored.
+        """
+        roles = tuple(PREFIXES.values()) if last else ("",)
+        return self.tables.parts(version, select(self.state(), roles), notes, roles, copy)
 
     def load(self, service: ParameterService, version: int) -> Version:
         """Take up a checkpoint. It involves no other rank, since it may raise DamagedFile on only some."""
@@ -164,12 +186,14 @@ class Learner:
 
     def restore(self, state: Arrays) -> None:
         for role, encoder in self._encoders().items():
-            encoder.load_state_dict({name: torch.tensor(state[f"{role}/{name}"]) for name in encoder.state_dict()})
+            if select(state, f"{role}/"):  # the last checkpoint has nothing to go on training from
+                encoder.load_state_dict({name: torch.tensor(state[f"{role}/{name}"]) for name in encoder.state_dict()})
         self._moments.clear()
         for key, array in state.items():
             if key.startswith("adam/"):
                 _, kind, name = key.split("/")
-                self._moments[name][kind] = torch.tensor(array[0] if kind == "step" else array).to(self._ranks.device)
+                moment = torch.tensor(array[0] if kind == "step" else array).to(self._ranks.device)
+                self._moments.setdefault(name, {})[kind] = moment
 
     def _encoders(self) -> dict[str, nn.Module]:
         return {"model": self.model, "average": self.average, "best": self.best}

@@ -25,6 +25,12 @@ from mccr_dist.training.task import TrainingTask
 
 # Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
 GPU_STEPS_BETWEEN_REPORTS = 10
+CHECKPOINT_SHARE = 0.03
+"""The most that checkpoints on the way may cost, as a share of the training between them. The last one comes on top."""
+CHECKPOINT_BYTES_A_SECOND = 250e6
+"""Stands in for their cost until one has been timed."""
+SMALL_CHECKPOINT = 4e6
+"""A rank's part of up to this many bytes is never worth skipping."""
 
 
 class Trainer:
@@ -40,6 +46,7 @@ class Trainer:
         self._pusher = task.service and task.service.pusher(ranks.rank, ranks.size, emit)
         self._losses: dict[str, float] = {}
         self._clock = time.perf_counter()
+        self._saved_at = self._stall = 0.0
 
     def _begin(self) -> None:
         model, self.progress = self._task.begin(False)
@@ -47,12 +54,11 @@ class Trainer:
 
     def run(self) -> None:
         reuse_freed_memory()
-        self._restore()
         threads = torch.get_num_threads()
         with torch_threads(max(threads - 1, 1)), denormals_flushed():  # of several threads, one samples
+            self._restore()
             while not self.progress.finished:
                 self._run_phase(ahead=threads > 1 or self._ranks.device.type == "cuda")
-        self._wait_for_checkpoint()
         self._tick()
 
     def _run_phase(self, ahead: bool) -> None:
@@ -75,12 +81,13 @@ class Trainer:
                             ranks.rank, progress.step, progress.phase_end, self._losses, examples, seconds, sampling
                         )
                     )
+                if (due and not refitting) or progress.finished:
+                    self.learner.complete()
                 if due and not refitting:
                     self._validate(feed)
-                if due or stopping:
-                    self._save()
+                if stopping or progress.finished or (due and self._checkpoint_pays()):
+                    self._save(wait=stopping or progress.finished or not self._task.room_to_copy)
                 if stopping:
-                    self._wait_for_checkpoint()
                     raise Stopped(f"Stopped at step {progress.step}, which is checkpointed.")
         finally:
             feed.close()
@@ -137,11 +144,17 @@ class Trainer:
         count, _, recall, ndcg = self._ranks.all_reduce(torch.from_numpy(sums)).tolist()
         return (recall / count, ndcg / count) if count else None
 
-    def _wait_for_checkpoint(self) -> None:
-        if self._pusher:
-            self._pusher.wait()
+    def _checkpoint_pays(self) -> bool:
+        """Whether all ranks have trained long enough since the last one. Its time in the background counts too."""
+        if not self._pusher or self._settings.validate_every:
+            return True
+        size, seconds = self.learner.checkpoint_bytes(), self._pusher.seconds()
+        cost = size / CHECKPOINT_BYTES_A_SECOND if seconds is None else seconds + self._stall
+        pays = size <= SMALL_CHECKPOINT or cost <= CHECKPOINT_SHARE * (self._tick() - self._saved_at)
+        return all(self._ranks.all_gather(pays))
 
-    def _save(self) -> None:
+    def _save(self, wait: bool) -> None:
+        """Unless training is to `wait` until the checkpoint is stored, it stalls only for a copy."""
         if not self._pusher:
             return
         before = self._tick()
@@ -152,8 +165,14 @@ class Trainer:
                 "Check that all nodes run the same image on the same kind of hardware."
             )
         notes = {"progress": asdict(self.progress), "checksum": checksums[0]}
-        self.learner.save(self._pusher, self.progress.step, notes, keep=self.progress.best_step)
-        self.progress.checkpoint_seconds += self._tick() - before
+        self._pusher.wait()  # so that there is never a second copy
+        parts = self.learner.parts(self.progress.step, notes, last=self.progress.finished, copy=not wait)
+        self._pusher.send(parts, keep=self.progress.best_step)
+        self._stall = self._tick() - before
+        if wait:
+            self._pusher.wait()
+        self._saved_at = self._tick()
+        self.progress.checkpoint_seconds += self._saved_at - before
 
     def _restore(self) -> None:
         """Take up the newest of the versions that rank 0 finds which every rank can read."""
@@ -171,7 +190,7 @@ class Trainer:
         else:
             if tried:  # a part of a damaged version may have been taken up
                 self._begin()
-        self._clock = time.perf_counter()
+        self._clock, self._saved_at = time.perf_counter(), self.progress.seconds
 
     def _tick(self) -> float:
         """The seconds of training so far, over all attempts."""

@@ -17,7 +17,7 @@ BYTES_PER_EDGE = 90
 
 def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False) -> dict[str, float]:
     """Bytes per worker, by the fix that lowers each part most; with `on_gpu`, its GPU's. `encoder` may be blank."""
-    sharded = sum(4 * encoder.tables[name].numel() for name in encoder.shardable) if shards_tables(job, encoder) else 0
+    sharded = _sharded_bytes(job, encoder)
     weights = 4 * sum(parameter.numel() for parameter in encoder.parameters()) - sharded
     busy = min(job.workers, per_step := micro_batches(job, graph.shards))
     edges, users = max(graph.shard_ratings), max(graph.shard_users)
@@ -30,7 +30,8 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False)
     logits = users * min(job.loss.negatives, graph.items) if job.loss.kind == "softmax" else 0
     validated = sum(graph.shard_ratings[: validated_shards(job, graph)]) / busy
     resident = min(sum(graph.shard_ratings) / min(busy, graph.shards), RESIDENT_RATINGS + edges + validated)
-    # Weights, gradient, two moments, average and best; on the host, this rank's slice of the kept versions too.
+    # Weights, two moments, average, best, and the gradient with the other ranks' slices of it. On the host, this
+    # rank's slice of the kept versions too.
     copies = 7 + (0 if on_gpu else 5 * (job.checkpoints.keep + 3) / job.workers)
     # A sharded table has no gradient of its size, but it is made whole once, on the host, before it is divided.
     tables = sharded * (5 / job.workers + (not on_gpu))
@@ -42,6 +43,21 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False)
         "raise graph.shards": 4 * 5 * vectors * encoder.settings.dim + waiting * math.ceil(per_step / busy),
         "lower loss.negatives or loss.criteria_targets": 4 * 4 * (logits + squares),
     }
+
+
+def _sharded_bytes(job: Job, encoder: Encoder) -> int:
+    return sum(4 * encoder.tables[name].numel() for name in encoder.shardable) if shards_tables(job, encoder) else 0
+
+
+def room_to_copy(job: Job, graph: GraphInfo, encoder: Encoder, available: float, on_gpu: bool) -> bool:
+    """Whether a worker's host can also hold a copy of its sharded rows, so that training goes on while they are stored.
+
+    The estimate leaves that copy out, since a worker that has no room for it only waits.
+    """
+    if job.train.memory_gb and not on_gpu:
+        available = job.train.memory_gb * GIB
+    copy = 5 * _sharded_bytes(job, encoder) / job.workers
+    return not copy or sum(estimate(job, graph, encoder).values()) + (0 if on_gpu else copy) <= available
 
 
 def require_memory(job: Job, graph: GraphInfo, encoder: Encoder, available: float, gpu: float | None = None) -> float:

@@ -22,13 +22,15 @@ VALIDATED_ITEMS = 150_000
 class TrainingTask:
     """`begin(refit)` gives the model and progress to start from, for a new run or for a refit.
 
-    Without a `service` there are no checkpoints.
+    Without a `service` there are no checkpoints. Without `room_to_copy` its sharded tables, a rank waits while they are
+    stored.
     """
 
     job: Job
     graph: GraphStore
     service: ParameterService | None
     begin: Callable[[bool], tuple[Any, Progress]]
+    room_to_copy: bool = True
 
 
 def micro_batches(job: Job, shards: int) -> int:

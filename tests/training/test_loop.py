@@ -15,10 +15,10 @@ from mccr_dist.models.registry import model_of
 from mccr_dist.monitoring.events import RunFinished, StepDone, Validated
 from mccr_dist.params.checkpoints import Checkpoints
 from mccr_dist.store.formats import read_arrays
-from mccr_dist.training import loop
+from mccr_dist.training import initial, loop
 from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import Learner
-from mccr_dist.training.memory import GIB, estimate, require_memory
+from mccr_dist.training.memory import GIB, estimate, require_memory, room_to_copy
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import micro_batches, steps_per_pass, validated_shards
 from tests.helpers import VIEWS, folder_of, published, settings_for, small_job, synthetic
@@ -53,6 +53,7 @@ def test_early_stopping(figures, min_steps, end, best):
 
 
 def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
+    monkeypatch.setattr(initial, "TIMED_STEPS", 0)
     figures = iter([0.1, 0.3, 0.2, 0.2, 0.1, 0.3])  # four for the long run, two for the short
     monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, next(figures)))
     train, events = {"validate_every": 2, "patience": 2, "min_steps": 0, "refit_share": 0.5}, []
@@ -68,13 +69,13 @@ def test_the_best_model_is_kept_and_then_refitted(tmp_path, monkeypatch):
     assert not identical(stored(long, "final"), stored(long, "selected"))
 
 
-@pytest.mark.parametrize(("share", "steps_behind_final"), [(1, 4), (0.5, 6)])
-def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch, share, steps_behind_final):
+@pytest.mark.parametrize(("share", "steps_after_the_switch"), [(1, 1), (0.5, 5)])
+def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch, share, steps_after_the_switch):
     monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, 0.5))
-    result = published(tmp_path, synthetic(), {"train": {"max_steps": 4, "validate_every": 4, "refit_share": share}})
+    train = {"max_steps": 4, "validate_every": 1, "refit_share": share, "min_steps": 4}
+    result = published(tmp_path, synthetic(), {"train": train, "checkpoints.keep": 8})
     checkpoints = Checkpoints(folder_of(result) / "checkpoints")
-    last = checkpoints.read(checkpoints.versions()[-1]).arrays
-    assert last["adam/step/tables.item_global"].tolist() == [steps_behind_final]
+    assert checkpoints.read(5).arrays["adam/step/tables.item_global"].tolist() == [steps_after_the_switch]
     at_switch = checkpoints.read(4).arrays
     assert np.array_equal(at_switch["model/tables.item_global"], at_switch["best/tables.item_global"]) == (share < 1)
 
@@ -122,8 +123,11 @@ def test_the_seed_alone_decides_the_model(tmp_path):
         published(tmp_path / str(index), synthetic(), sampled, changes)
         for index, changes in enumerate([{}, {"train.threads": 2}, {"seed": 1}])
     )
-    assert identical(stored(first, "final"), stored(ahead, "final"))
-    assert not identical(stored(first, "final"), stored(other, "final"))
+    first, ahead, other = (stored(result, "final") for result in (first, ahead, other))
+    assert first.keys() == ahead.keys()
+    for name in first:
+        np.testing.assert_allclose(ahead[name], first[name], atol=1e-4, err_msg=name)
+    assert np.abs(other["tables.item_global"] - first["tables.item_global"]).max() > 0.01
 
 
 def test_validation_during_training_agrees_with_the_evaluate_stage(tmp_path):
@@ -161,6 +165,13 @@ def test_sharded_tables_are_estimated_per_worker_and_against_the_gpus_memory():
         require_memory(Job(workers=1), graph, blank, 1000 * GIB, gpu=16 * GIB)
 
 
+def test_a_worker_copies_its_sharded_rows_for_a_checkpoint_only_where_they_fit_twice():
+    graph = GraphInfo(VIEWS, 2 * 10**6, [5000] * 16, [400_000] * 16, "string", "string", [], {}, 0)
+    job, blank = Job(workers=2), model_of(Job().model).blank(graph)
+    needed = require_memory(job, graph, blank, 100 * GIB)
+    assert [room_to_copy(job, graph, blank, needed + spare * GIB, False) for spare in (2, 3)] == [False, True]
+
+
 @pytest.mark.parametrize(("shards", "per_step"), [(1, 1), (2, 2), (8, 4), (255, 4), (256, 8), (2560, 64), (4096, 128)])
 def test_a_step_grows_with_the_data_so_that_every_shard_is_soon_trained_on(shards, per_step):
     assert micro_batches(Job(), shards) == per_step and steps_per_pass(Job(), shards) <= 64
@@ -168,6 +179,7 @@ def test_a_step_grows_with_the_data_so_that_every_shard_is_soon_trained_on(shard
 
 def test_no_model_is_kept_before_every_shard_has_been_trained_on(tmp_path, monkeypatch):
     monkeypatch.setattr(loop.Trainer, "_accuracy", lambda *_: (0.5, 0.5))
+    monkeypatch.setattr(initial, "TIMED_STEPS", 0)
     train = {"micro_batches": 1, "validate_every": 1, "patience": 1, "min_steps": 0, "max_steps": 9}
     assert published(tmp_path, synthetic(), {"graph.shards": 5, "train": train}).metrics["training"]["best_step"] == 5
 

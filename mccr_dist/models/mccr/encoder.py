@@ -90,11 +90,12 @@ class MccrEncoder(Encoder):
             return (
                 centred_rows(table, nodes, self.item_shares()) if self.settings.centre else table.index_select(0, nodes)
             )
-        vectors, centre = self.rows("item", "global", nodes), self.given.mean
-        if self.categories is not None and self.given.category_shares is not None:
-            vectors = vectors + self.categories(nodes)
-            centre = centre + self.given.category_shares @ self.categories.weight
-        return vectors - centre if self.settings.centre else vectors
+        vectors = self.rows("item", "global", nodes)
+        if self.categories is None:
+            return vectors
+        vectors = self.categories(nodes).add_(vectors)
+        shares = self.given.category_shares
+        return vectors if shares is None else vectors.add_(-shares @ self.categories.weight)
 
     def message_width(self) -> int:
         return self.settings.dim
