@@ -87,7 +87,10 @@ def test_its_unfinished_run_resumes(site, case):
     if case != "e8f0bbf-mult-vae":  # which had no checkpoints
         assert site.steps()[0] == 3
     if case in TRAINS_AS_IT_DID:
-        assert_as_released(site.lists(), site.first_lists(), tolerance=1e-2)  # training magnifies rounding
+        released = site.first_lists()
+        if case == "e8f0bbf-sharded":  # which stepped its idle rows too, so that a close reason may be another
+            released = released[["user_id", "item_id", "rank", "score"]]
+        assert_as_released(site.lists(), released, tolerance=1e-2)  # training magnifies rounding
 
 
 def test_it_refreshes_and_rolls_back(site, case, command):
