@@ -109,12 +109,12 @@ class Column:
         is_named_so = self.reason == "a price" or vocabulary.words(self.name)[-1:] == ("time",)
         return is_named_so and len(values & {1, 2, 3, 4, 5}) > 2 and all(one in range(-1, 11) for one in values)
 
-    def doubt(self, overall: np.ndarray) -> str | None:
+    def doubt(self, overall: np.ndarray | None) -> str | None:
         """Why it may be no criterion after all. Real ones rise and fall with the overall rating, in steps like its."""
+        if (doubt := self.evidence.pattern(self.parsed.values)[0]) or overall is None:
+            return doubt
         both = (self.parsed.values > 0) & (overall > 0)
         one, other = self.parsed.values[both], overall[both]
-        if doubt := self.evidence.pattern(self.parsed.values)[0]:
-            return doubt
         if len(one) < 30 or not (np.ptp(one) and np.ptp(other)):
             return None
         if np.mean(one * 2 % 1 != 0) > 0.5 and not (other * 2 % 1).any():

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from mccr_dist.config.input import NO_COLUMN, Column, InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import evidence, vocabulary
@@ -104,7 +102,7 @@ def _doubts(others: dict[int, evidence.Column], rated: list[int], overall: Any, 
         for column in others.values()
         if column.reason and column.may_be_misjudged
     ]
-    values = np.zeros(1) if overall is None else parse_values(overall, settings.not_rated).values
+    values = None if overall is None else parse_values(overall, settings.not_rated).values
     unknown = [others[index] for index in rated if not others[index].is_known]
     if doubts := [f"{column.name!r} is {doubt}" for column in unknown if (doubt := column.doubt(values))]:
         found.append(

@@ -74,3 +74,9 @@ DAYS = np.datetime64("2023-01-01") + RANDOM.integers(0, 300, 400)
 )
 def test_the_time_is_the_column_that_holds_each_rating_s_date(columns, time, read):
     assert read(log(rating=RATING, **columns)).summary()["columns"]["time"] == time
+
+
+def test_criteria_that_are_not_known_need_no_overall_rating(read):
+    rows = [f"u{n % 7},i{n},{n % 5 + 1},{n % 4 + 1},{n % 3 + 1}" for n in range(40)]
+    ratings = read("\n".join(["user,item,overall,plot,music", *rows]), columns={"overall": "none"})
+    assert {"plot", "music"} < set(ratings.plan.views) and set(ratings.table["overall"].to_pylist()) == {1}
