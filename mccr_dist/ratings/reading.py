@@ -173,6 +173,7 @@ class _Converter:
             return pa.nulls(self.count, pa.int64()), ambiguous
         column = self.cells.columns[self.file.roles.time]
         times = parse_times(column, self.file.times)
+        self.warnings |= times.warnings
         self.notes["far times"] = int(np.count_nonzero(times.seconds >= FAR_FUTURE))
         self.notes["small times"] = int(np.count_nonzero((times.seconds >= 0) & (times.seconds < 365 * 86_400)))
         self.notes["ambiguous times"] = len(times.ambiguous)

@@ -3,11 +3,9 @@
 import codecs
 import io
 import json
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,15 +58,16 @@ Splitter = Callable[[bytes, np.ndarray, bool], tuple[np.ndarray, bool]]
 
 
 def decode(data: bytes) -> str:
-    """Each run of accents is decoded on its own, so that the result does not depend on how a file is cut."""
-    return (data if data.isascii() else re.sub(rb"[\x80-\xff]+", lambda run: _as_utf8(run[0]), data)).decode()
+    """Valid UTF-8 is never changed, and any other byte is Windows-1252, so it does not matter how a file is cut."""
+    return data.decode(UTF8, "mccr-windows-1252")
 
 
-@lru_cache(maxsize=1 << 12)
-def _as_utf8(data: bytes) -> bytes:
-    import ftfy  # slow to import, and most files never need it
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    byte = error.object[error.start : error.start + 1]
+    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
 
-    return ftfy.guess_bytes(data)[0].encode(errors="replace")
+
+codecs.register_error("mccr-windows-1252", _as_windows_1252)
 
 
 def is_utf8(data: bytes) -> bool:

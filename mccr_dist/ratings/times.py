@@ -1,11 +1,10 @@
 """From cells to Unix seconds. A time without a zone is UTC."""
 
 import re
-import warnings
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +22,19 @@ _DAY_AND_MONTH = re.compile(r"(?<!\d)(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?!
 _DAY_NUMBERS = (25_569, 73_051)  # a spreadsheet's 1970 and 2100
 FAR_FUTURE = 7_258_118_400  # 2200; later times are placeholders for "no end"
 _DEFAULTS = datetime(1904, 1, 1), datetime(1908, 1, 1)
+# A zone's name after a time of day, with an offset on either side of it, and the long name that JavaScript adds.
+_ZONE = re.compile(
+    r"((?<![-+\d:])\d\d?(?::\d\d)++(?:[.,]\d+)?+(?: ?(?i:[ap]m)\b)?+) ?([-+][\d:]++)? ?\(?"
+    r"((?!JAN|FEB|MAR|APR|MAY|JU[NL]|AUG|SEP|OCT|NOV|DEC|MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]{2,5}|utc|gmt)\b"
+    r"( ?[-+][\d:]+)?\)?(?: \(.*\)$)?"
+)
+_ZONE_HOURS = {
+    **{"HST": -10, "AKST": -9, "AKDT": -8, "PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5},
+    **{"EDT": -4, "BRT": -3, "UT": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2},
+    **{"SAST": 2, "EEST": 3, "MSK": 3, "IST": 5.5, "HKT": 8, "SGT": 8, "AWST": 8, "JST": 9, "KST": 9, "ACST": 9.5},
+    **{"AEST": 10, "ACDT": 10.5, "AEDT": 11, "NZST": 12, "NZDT": 13},
+}
+_SHARED_ZONES = {"CST", "BST", "IST"}  # also China's, Bangladesh's, and Ireland's and Israel's
 
 
 @dataclass(frozen=True)
@@ -32,6 +44,7 @@ class Times:
     seconds: np.ndarray
     unreadable: np.ndarray
     ambiguous: np.ndarray
+    warnings: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -72,11 +85,11 @@ def time_kind(column: pa.Array, date_format: str | None) -> str:
 
 def parse_times(column: pa.Array, spelling: Spelling) -> Times:
     """Each cell is read on its own merits, so the result does not depend on its neighbours."""
-    column = decoded(column)
+    column, warnings = decoded(column), set[str]()
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         seconds = _from_timestamps(column)
     elif is_text(column.type) or (spelling.date_format and pa.types.is_integer(column.type)):
-        seconds = _from_text(column.cast(pa.string()), spelling)
+        seconds = _from_text(column.cast(pa.string()), spelling, warnings)
     else:
         try:
             seconds = _from_numbers(column, spelling.day_numbers)
@@ -86,7 +99,7 @@ def parse_times(column: pa.Array, spelling: Spelling) -> Times:
     marks = seconds[odd]
     if len(odd):
         seconds = np.where(seconds <= _AMBIGUOUS, UNKNOWN, seconds)
-    return Times(seconds, odd[marks == _UNREADABLE], odd[marks == _AMBIGUOUS])
+    return Times(seconds, odd[marks == _UNREADABLE], odd[marks == _AMBIGUOUS], frozenset(warnings))
 
 
 def _from_timestamps(column: pa.Array) -> np.ndarray:
@@ -115,7 +128,7 @@ def _from_numbers(column: pa.Array, day_numbers: bool) -> np.ndarray:
     return seconds
 
 
-def _from_text(column: pa.Array, spelling: Spelling) -> np.ndarray:
+def _from_text(column: pa.Array, spelling: Spelling, warnings: set[str]) -> np.ndarray:
     date_format, day_first, days = spelling.date_format, spelling.day_first, spelling.day_numbers
     if not date_format:
         # A cast that fails is slow, so the first cell chooses which to try.
@@ -129,8 +142,25 @@ def _from_text(column: pa.Array, spelling: Spelling) -> np.ndarray:
     seconds = np.empty(len(cells), np.int64)
     numeric = pc.match_substring_regex(cells, _NUMBER).to_numpy(zero_copy_only=False) & (not date_format)
     seconds[numeric] = _from_numbers(pc.replace_substring(cells.filter(numeric), ",", ".").cast(pa.float64()), days)
-    seconds[~numeric] = [_parse_cell(cell, date_format, day_first) for cell in cells.filter(~numeric).to_pylist()]
+    texts = cells.filter(~numeric).to_pylist()
+    texts = texts if date_format else [_with_offset(text[:100], warnings) for text in texts]
+    seconds[~numeric] = [_parse_cell(text, date_format, day_first) for text in texts]
     return seconds[coded.indices.to_numpy()]
+
+
+def _with_offset(cell: str, warnings: set[str]) -> str:
+    """With an offset in place of a zone's name. dateutil drops most names, and reads `GMT+9` as POSIX does, as -9."""
+    if not (found := _ZONE.search(cell)):
+        return cell
+    name, offset = found[3].upper(), (found[2] or found[4] or "").strip()
+    if not offset:
+        hours = _ZONE_HOURS.get(name, 0)
+        offset = f"{int(hours):+03}:{int(hours % 1 * 60):02}"
+        if (name in _SHARED_ZONES or name not in _ZONE_HOURS) and len(warnings) < 10:
+            why = "has several meanings" if name in _SHARED_ZONES else "is not known"
+            warnings.add(f"The time zone {name} {why}, and is read as UTC{offset}. If that is wrong, export offsets.")
+    whole, _, minutes = offset.partition(":")  # dateutil takes a year after +09:00 for a part of it
+    return f"{cell[: found.end(1)]} {whole.zfill(3)}{minutes}{cell[found.end() :]}"
 
 
 _CLOCK = re.compile(r"(.*\d),? ([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?")
@@ -158,11 +188,17 @@ def _parse_date(cell: str, date_format: str | None, day_first: bool | None) -> i
         found = _DAY_AND_MONTH.search(cell)
         if found and day_first is None and int(found[1]) != int(found[3]) and max(int(found[1]), int(found[3])) <= 12:
             return _AMBIGUOUS
-        with warnings.catch_warnings(action="ignore"):  # of unknown zone names, which are read as UTC
-            one, other = (parser.parse(cell, default=day, dayfirst=bool(found and day_first)) for day in _DEFAULTS)
+        parse = partial(parser.parse, cell, dayfirst=bool(found and day_first), tzinfos=_known_offset)
+        one, other = (parse(default=day) for day in _DEFAULTS)
         return _seconds(one) if one == other else _UNREADABLE  # they differ where the cell has no year
     except (ValueError, ArithmeticError, re.error):
         return _UNREADABLE
+
+
+def _known_offset(name: str | None, offset: int | None) -> int | None:
+    if name and offset is None:
+        raise ValueError(name)
+    return offset
 
 
 def _seconds(moment: datetime) -> int:

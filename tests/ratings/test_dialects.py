@@ -87,6 +87,13 @@ def test_the_content_decides_the_compression(read, write):
     assert read(write(gzip.compress(content), "packed.xz")).summary()["compression"] == "gzip"
 
 
+@pytest.mark.parametrize("stray", [b"", b"\xe9", b"\xe2\x80"])
+def test_valid_utf_8_is_never_changed(stray, read):
+    names = ["CAFÉ\u2019S", "Ã©tÃ©", "한국", "\ufb01 &amp; \x85x"]
+    content = "\n".join(["user,item", *(f"a,{name}" for name in names)]).encode() + stray
+    assert read(content).table["item_id"].to_pylist() == [*names[:-1], names[-1] + stray.decode("cp1252")]
+
+
 def test_a_stray_latin_1_byte_leaves_the_utf_8_beside_it_alone(read):
     content = "user,item\nZoë,caf".encode() + b"\xe9 \x80\n"
     assert read(content).table.select(["user_id", "item_id"]).to_pylist() == [{"user_id": "Zoë", "item_id": "café €"}]

@@ -26,6 +26,28 @@ def test_date_spellings(cell, seconds, read):
     assert read(dated(f"a;x;5;{cell}"), needs_time=True).table["time"].to_pylist() == [CHRISTMAS + seconds]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(f"2020-12-25 09:00:00 {zone}" for zone in ("GMT+9", "UTC+09:00", "utc+9", "(GMT +0900)", "JST", "JST+9")),
+        *("2020-12-24 16:00 PST", "12/24/2020 7:00:00 PM EST", "24-DEC-2020 19:00 UTC-5", "2020-12-25T05:30GMT+5:30"),
+        *("Fri Dec 25 2020 09:00:00 GMT+0900 (Japan Standard Time)", "Thu Dec 24 16:00:00 PST 2020"),
+        *("Thu, 24 Dec 2020 19:00:00 -0500 (EST)", "2020-12-25 08:00:00 +0800 CST", "00:00 DEC 25 2020"),
+        "Fri Dec 25 09:00:00 GMT+09:00 2020",
+    ],
+)
+def test_zones_are_read_as_people_mean_them(cell, read):
+    ratings = read(dated(f"a;x;5;{cell}", "b;x;1;2020-12-25"), needs_time=True)
+    assert (ratings.table["time"].to_pylist(), ratings.summary()["warnings"]) == ([CHRISTMAS] * 2, [])
+
+
+@pytest.mark.parametrize(("zone", "offset"), [("CST", "-06:00"), ("IST", "+05:30"), ("XYZT", "+00:00")])
+def test_a_zone_that_is_in_doubt_is_named(zone, offset, read):
+    ratings = read(dated(f"a;x;5;2020-12-25 00:00 {zone}", f"b;x;1;2020-12-25T00:00{offset}"))
+    (warning,) = ratings.summary()["warnings"]
+    assert len(set(ratings.table["time"].to_pylist())) == 1 and zone in warning and offset in warning
+
+
 def test_one_clear_date_settles_the_others_also_in_another_file(read, write, tmp_path):
     write(dated("a;x;5;01/12/2020"), "in/1.csv")
     write(dated("b;x;1;25/12/2020"), "in/2.csv")
