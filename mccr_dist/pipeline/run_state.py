@@ -11,6 +11,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
 from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
 from mccr_dist.store.formats import read_manifest, write_manifest
+from mccr_dist.store.inputs import as_it_is
 from mccr_dist.store.jobs import store_job, stored_job, written_settings
 from mccr_dist.store.publishing import last_pointer
 from mccr_dist.store.runs import RunFolder, now
@@ -55,7 +56,7 @@ class Inputs:
     def require_unchanged(self, run: RunFolder, must_exist: bool) -> None:
         for file in (file for files in self.files.values() for file in files):
             exists = file.location.exists()
-            if (exists and list_inputs(file.location) != [file]) or (must_exist and not exists):
+            if (exists and as_it_is(file.location) != file) or (must_exist and not exists):
                 raise InputError(
                     f"{file.location} has {'changed' if exists else 'gone'} since run {run.id} started. "
                     "Put it back as it was, or start a new run with another --run-id."

@@ -1,8 +1,9 @@
 """Finding the input files, and noticing when one has changed."""
 
 import glob
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -12,14 +13,15 @@ import fsspec
 from fsspec.utils import glob_translate
 
 from mccr_dist.errors import InputError
-from mccr_dist.store import delta
+from mccr_dist.store import delta, iceberg
 from mccr_dist.store.location import Location
+from mccr_dist.store.tables import Member
 
 _Entries = dict[Location, dict[str, Any]]
-_OTHER_TABLES = {
-    "Apache Iceberg": re.compile(r"(.*)/metadata/[^/]*\.metadata\.json(\.gz)?$"),
-    "Apache Hudi": re.compile(r"(.*)/\.hoodie(/|$)"),
-}
+# By a folder's URI, the names in it. It spares the search for tables from asking for what was listed already.
+_Listed = dict[str, set[str]]
+_HUDI_LOG = ".hoodie"
+_TABLE_FILE = re.compile(r".*\.parquet|[^.]*")  # Trino's have no ending
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,40 @@ def list_inputs(location: Location) -> list[SourceFile]:
     """The files that a path, folder or glob names, sorted.
 
     Below a folder, names that start with `.` or `_` (such as `_SUCCESS`) are passed over, as Parquet readers do.
-    A Delta table gives the data files of its latest version, and the commit that made it.
+    A Delta or Iceberg table gives the file of its log that made its latest version, and then the data files of that
+    version, oldest first.
     """
     found = _find(location)
     if not found:
         if location.is_s3:
             location.call(_require_bucket)
         raise InputError(f"No input file was found at {location}. Give a file, a folder or a glob that exists.")
-    return [
-        SourceFile(file, info["size"], str(info.get("ETag") or info.get("mtime", "")))
-        for file, info in sorted(found.items(), key=lambda entry: entry[0].uri)
-    ]
+    return [_stamped(file, info) for file, info in found.items()]
+
+
+def as_it_is(file: Location) -> SourceFile:
+    """One file now, whatever table it is in."""
+    return _stamped(file, _followed(file, _info(file)))
+
+
+def data_files(files: Sequence[SourceFile]) -> Iterator[tuple[SourceFile, Member | None]]:
+    """The listed files without those of logs, each with what its table's log says about it, if it is in a table."""
+    members: dict[str, Member] = {}
+    logs = set()
+    for file in (file.location for file in files):
+        for kind in (delta, iceberg):
+            if found := kind.VERSION.fullmatch(file.uri):
+                members |= kind.members(replace(file, uri=found[1]), file)
+                logs.add(file)
+    return ((file, members.get(file.location.uri)) for file in files if file.location not in logs)
+
+
+def _stamped(file: Location, info: dict[str, Any]) -> SourceFile:
+    return SourceFile(file, info["size"], str(info.get("ETag") or info.get("mtime", "")))
+
+
+def _info(file: Location) -> dict[str, Any]:
+    return file.call(lambda fs, path: fs.info(path))
 
 
 def _require_bucket(fs: fsspec.AbstractFileSystem, path: str) -> None:
@@ -55,76 +80,94 @@ def _require_bucket(fs: fsspec.AbstractFileSystem, path: str) -> None:
 
 
 def _find(location: Location) -> _Entries:
+    listed: _Listed = {}
     try:
-        roots = {location: location.call(lambda fs, path: fs.info(path))}
+        roots = {location: _info(location)}
     except FileNotFoundError:
-        roots = _glob(location) if glob.has_magic(location.uri) else {}
+        roots = _glob(location, listed) if glob.has_magic(location.uri) else {}
+    if location in roots and (named := iceberg.VERSION.fullmatch(location.uri)):
+        table = replace(location, uri=named[1])
+        return {file: _required(file, table) for file in (location, *iceberg.files_of(table, location))}
     files: _Entries = {}
-    seen = set(roots)
-    for root, listed in roots.items():
-        if (info := _followed(root, listed))["type"] != "directory":
+    folders: set[str] = set()
+    for root, about in roots.items():
+        if (info := _followed(root, about))["type"] != "directory":
             files[root] = info
-        else:
-            seen.update(tree := _tree(root, enter_markers=False))
-            for file, child in tree.items():
-                if child["type"] != "directory" and not any(map(_is_marker, file.uri[len(root.uri) :].split("/"))):
-                    files[file] = _followed(file, child)
+            continue
+        folders.add(root.uri)
+        for entry, child in _tree(root, listed, enter_markers=False).items():
+            if any(map(_is_marker, entry.uri[len(root.uri) :].split("/"))):
+                continue
+            if child["type"] == "directory":
+                folders.add(entry.uri)
+            else:
+                files[entry] = _followed(entry, child)
     for file, info in files.items():
         if info["type"] not in ("file", "directory"):
             raise InputError(f"{file} is a pipe, socket or device, and the input is read twice. Save it to a file.")
-    if location in files:  # one file is read as it is named, also inside a table
-        return files
-    return _as_tables(files, {entry.uri for entry in seen | _surroundings(roots, files)}, roots, location)
+    return _through_logs(location, files, folders, listed)
 
 
-def _surroundings(roots: _Entries, files: _Entries) -> set[Location]:
-    """What lies beside the Parquet files, where a glob or a partition folder names only a part of a table."""
-    tops = {
-        replace(file, uri=re.sub(r"(/data)?(/[^/]*=[^/]*)*/[^/]*$", "", file.uri) or "/")
-        for file in files
-        if file.uri.endswith(".parquet")
-    }
-    searched = tuple(f"{root}/" for root in roots if root not in files)
-    found: set[Location] = set()
-    for top in (top for top in tops if not f"{top}/".startswith(searched)):
-        with suppress(InputError):  # the rights may end at the partition
-            found.update(_children(top))
-            found.update(_children(top / "metadata") if top / "metadata" in found else ())
-    return found
+def _through_logs(location: Location, files: _Entries, folders: set[str], listed: _Listed) -> _Entries:
+    """The files in order, with those inside a table as its log has them. `folders` were asked for as a whole."""
+    kinds: dict[str, Any] = {}
 
+    def tables_around(uri: str) -> list[str]:
+        above = [uri[: slash.start()] for slash in re.finditer(r"(?<=[^:/])/", uri)]
+        kinds.update({one: _table_kind(replace(location, uri=one), listed) for one in above if one not in kinds})
+        return [folder for folder in above if kinds[folder]]
 
-def _as_tables(files: _Entries, seen: set[str], roots: _Entries, location: Location) -> _Entries:
-    """Leave out the files that a Delta table has removed, and refuse the kinds of table that cannot be read."""
-    tables = {found[1] for uri in seen if (found := re.match(rf"(.*)/{delta.LOG}(/|$)", uri))}
-    tables = {table for table in tables if not _is_hidden(table, roots)}
-    for kind, pattern in _OTHER_TABLES.items():
-        for found in filter(None, map(pattern.match, seen)):
-            if found[1] not in tables and not _is_hidden(found[1], roots):
-                raise InputError(
-                    f"{found[1]} is an {kind} table, whose files may hold deleted and outdated rows. "
-                    "Export its current rows as Parquet, or as a Delta table."
-                )
-    for table in (replace(location, uri=uri) for uri in sorted(tables)):
-        commit, live = delta.latest_version(table)
+    for folder in folders & {uri for uri, names in listed.items() if names & {delta.LOG, iceberg.LOG, _HUDI_LOG}}:
+        tables_around(f"{folder}/")
+    for file in [file for file in files if _TABLE_FILE.fullmatch(file.name)]:
+        if not tables_around(file.uri) and file.is_local and tables_around(real := os.path.realpath(file.uri)):
+            files[replace(file, uri=real)] = files.pop(file)  # a link into a table
+    places = {file: (file.uri, 0) for file in files}
+    for table in (replace(location, uri=uri) for uri in sorted(kinds) if kinds[uri]):
+        version, live = kinds[table.uri].latest_version(table)
         inside = {file: files.pop(file) for file in list(files) if file.uri.startswith(f"{table}/")}
-        folders = tuple(f"{root}/" for root in roots)
-        for file in [commit, *live]:
-            if file in inside:
-                files[file] = inside[file]
-            elif file == commit or file.uri.startswith(folders) or f"{table}/".startswith(folders):
-                try:
-                    files[file] = file.call(lambda fs, path: fs.info(path))
-                except FileNotFoundError:
-                    raise InputError(f"The Delta table {table} lacks its file {file}. Restore it.") from None
-    return files
+        whole = tuple(f"{folder}/" for folder in folders if folder.rpartition("/")[0] not in folders)
+        live = [file for file in live if file in inside or table.uri in folders or file.uri.startswith(whole)]
+        if not live and f"{location}/".startswith(f"{table}/") and table != location:
+            raise InputError(f"{location} is inside the table {table}, but holds none of its current rows. Give that.")
+        for place, file in enumerate([version, *live]):
+            files[file], places[file] = inside.get(file) or _required(file, table), (table.uri, place)
+    return {file: files[file] for file in sorted(files, key=places.__getitem__)}
 
 
-def _is_hidden(folder: str, roots: _Entries) -> bool:
-    below = (folder[len(root.uri) :] for root in roots if folder.startswith(f"{root}/"))
-    return any(_is_marker(name) for path in below for name in path.split("/"))
+def _table_kind(folder: Location, listed: _Listed) -> Any:
+    """The module that reads the folder, if it is a table. One that has several logs is read by the first."""
+
+    def has(name: str) -> bool:
+        return name in listed[folder.uri] if folder.uri in listed else (folder / name).exists()
+
+    if folder.uri.startswith(("http://", "https://")):
+        return None
+    is_hudi = False
+    with suppress(InputError):  # the rights may end below the folder
+        if has(delta.LOG):
+            return delta
+        if has(iceberg.LOG):
+            log = folder / iceberg.LOG
+            if any(iceberg.VERSION.fullmatch(f"{log}/{name}") for name in listed.get(log.uri) or log.children()):
+                return iceberg
+        is_hudi = has(_HUDI_LOG)
+    if is_hudi:
+        raise InputError(
+            f"{folder} is an Apache Hudi table, whose files may hold deleted and outdated rows. "
+            "Export its current rows as Parquet, or as a Delta or Iceberg table."
+        )
+    return None
 
 
-def _glob(pattern: Location) -> _Entries:
+def _required(file: Location, table: Location) -> dict[str, Any]:
+    try:
+        return _followed(file, _info(file))
+    except FileNotFoundError:
+        raise InputError(f"The table {table} lacks its file {file}. Restore it.") from None
+
+
+def _glob(pattern: Location, listed: _Listed) -> _Entries:
     """fsspec's own glob passes over a folder that it fails to list, and so would lose ratings without a word."""
     parts = pattern.uri.split("/")
     if any("**" in part and part != "**" for part in parts):
@@ -135,21 +178,28 @@ def _glob(pattern: Location) -> _Entries:
         folders = [folder for folder, info in found.items() if info["type"] == "directory"]
         if part == "**":
             whole = re.compile(glob_translate(pattern.uri))
-            below = (entry for folder in folders for entry in _tree(folder, enter_markers=True).items())
+            below = (entry for folder in folders for entry in _tree(folder, listed, enter_markers=True).items())
             return {file: info for file, info in below if whole.match(file.uri)}
-        listed = (entry for folder in folders for entry in _children(folder).items())
-        found = {file: info for file, info in listed if fnmatchcase(file.name, part)}
+        children = (entry for folder in folders for entry in _noted(_children(folder), listed).items())
+        found = {file: info for file, info in children if fnmatchcase(file.name, part)}
     return found
 
 
-def _tree(folder: Location, enter_markers: bool) -> _Entries:
+def _tree(folder: Location, listed: _Listed, enter_markers: bool) -> _Entries:
     if not folder.is_local:  # one flat listing, which fails as a whole
-        return _located(folder, folder.call(lambda fs, path: fs.find(path, withdirs=True, detail=True)).values())
-    found = _children(folder)
+        listing = folder.call(lambda fs, path: fs.find(path, withdirs=True, detail=True))
+        return _noted(_located(folder, listing.values()), listed)
+    found = _noted(_children(folder), listed)
     for child, info in list(found.items()):
         if info["type"] == "directory" and (enter_markers or not _is_marker(child.name)):
-            found |= _tree(child, enter_markers)
+            found |= _tree(child, listed, enter_markers)
     return found
+
+
+def _noted(entries: _Entries, listed: _Listed) -> _Entries:
+    for folder, _, name in (entry.uri.rpartition("/") for entry in entries):
+        listed.setdefault(folder, set()).add(name)
+    return entries
 
 
 def _children(folder: Location) -> _Entries:
@@ -174,7 +224,7 @@ def _located(folder: Location, listing: Iterable[dict[str, Any]]) -> _Entries:
 
 def _followed(file: Location, info: dict[str, Any]) -> dict[str, Any]:
     try:
-        return file.call(lambda fs, path: fs.info(path)) if info.get("islink") else info
+        return _info(file) if info.get("islink") else info
     except FileNotFoundError:
         raise _dangling(file) from None
 

@@ -9,6 +9,7 @@ from typing import Any
 import s3fs
 from aiobotocore.session import AioSession
 from botocore.exceptions import NoCredentialsError
+from fsspec.asyn import sync
 
 from mccr_dist.errors import StorageError
 
@@ -41,6 +42,18 @@ class S3(s3fs.S3FileSystem):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.session: Any = self.session or _PatientSession(**self.kwargs)
+
+    def variables(self) -> dict[str, str]:
+        """What this client has found in the environment, a profile or a role, for a library that has its own."""
+        return sync(self.loop, self._variables)
+
+    async def _variables(self) -> dict[str, str]:
+        about = (await self.set_session()).meta
+        keys = await (await self.session.get_credentials()).get_frozen_credentials()
+        found = {"ACCESS_KEY_ID": keys.access_key, "SECRET_ACCESS_KEY": keys.secret_key, "SESSION_TOKEN": keys.token}
+        found["REGION"] = "us-east-1" if about.region_name == "aws-global" else about.region_name
+        found["ENDPOINT_URL"] = about.endpoint_url
+        return {f"AWS_{name}": value for name, value in found.items() if value}
 
     async def _info(self, path: str, *arguments: Any, **options: Any) -> dict[str, Any]:
         """A policy for `prefix/*` refuses the HEAD of `prefix` itself, and may refuse that of a missing key below."""

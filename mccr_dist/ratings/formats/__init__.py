@@ -15,7 +15,7 @@ from mccr_dist.ratings.formats.parquet import Parquet
 from mccr_dist.ratings.formats.records import JsonArray, JsonLines, PythonDicts, Records, Snap
 from mccr_dist.ratings.text import UTF8, Text, decode, is_utf8, read_head, text_of
 from mccr_dist.store import Location, SourceFile
-from mccr_dist.store.delta import data_files
+from mccr_dist.store.inputs import data_files
 
 __all__ = ["POSITION_BITS", "Cells", "Source", "open_sources"]
 

@@ -1,9 +1,8 @@
-"""Parquet files, also in `key=value` folders and in Delta tables."""
+"""Parquet files, also in `key=value` folders and in Delta and Iceberg tables."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Self
 from urllib.parse import unquote
 
@@ -15,7 +14,7 @@ from mccr_dist.errors import InputError
 from mccr_dist.ratings.formats.base import POSITION_BITS, Cells, Source
 from mccr_dist.ratings.text import Span
 from mccr_dist.store import Location
-from mccr_dist.store.delta import Member
+from mccr_dist.store.tables import Member
 
 _BATCH_ROWS = 1 << 19
 _SAMPLE_ROWS = 4096
@@ -38,9 +37,9 @@ def _flat(table: pa.Table) -> pa.Table:
     return table
 
 
-@lru_cache(maxsize=16)
-def _flat_schema(schema: pa.Schema) -> pa.Schema:
-    return _flat(pa.Table.from_batches([], schema)).schema
+def _flat_fields(fields: Iterable[pa.Field]) -> Iterator[pa.Field]:
+    for one in fields:
+        yield from _flat_fields(one.flatten()) if pa.types.is_struct(one.type) else [one]
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,11 @@ class Parquet(Source):
     @classmethod
     def sniff(cls, location: Location, member: Member | None) -> "Parquet":
         with _opened(location) as file:
-            schema = _flat_schema(file.schema_arrow.remove_metadata())
+            schema = pa.schema(_flat_fields(file.schema_arrow))
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         folders = (part.split("=", 1) for part in location.uri.split("/")[:-1] if "=" in part)
         keys = {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in folders}
-        names = [member.name(stored) for stored in schema.names] if member else schema.names
+        names = [member.name(stored) for stored in schema] if member else schema.names
         keys = {key: value for key, value in (member.partition if member else keys).items() if key not in names}
         sizes = tuple((group.num_rows, group.total_byte_size) for group in groups)
         deleted, has_rows = member.deleted if member else None, any(rows for rows, _ in sizes)
