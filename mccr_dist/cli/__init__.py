@@ -10,6 +10,7 @@ import typer
 
 from mccr_dist.cli import experiments, jobs, outputs, synthetic
 from mccr_dist.cli.inspect import inspect
+from mccr_dist.cli.serve import serve
 from mccr_dist.cli.submit import submit
 from mccr_dist.errors import InputError, MccrError
 from mccr_dist.startup import collect_rarely
@@ -29,7 +30,7 @@ def _top(version: Annotated[bool, typer.Option("--version", help="Print the vers
 for _name in jobs.COMMANDS:
     app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
 _OF_OUTPUTS = (outputs.show, outputs.runs, outputs.rollback, outputs.forget)
-for _command in (inspect, synthetic.demo, synthetic.synth, *_OF_OUTPUTS, submit):
+for _command in (inspect, synthetic.demo, synthetic.synth, *_OF_OUTPUTS, serve, submit):
     app.command()(_command)
 for _experiment in experiments.COMMANDS:
     app.command()(_experiment)

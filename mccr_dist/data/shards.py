@@ -80,6 +80,31 @@ class Shard:
         """The validation items that are liked in a view."""
         return self.matrix((self.role == VALIDATION) & in_view(self.masks, view), items)
 
+    @property
+    def stored_rows(self) -> np.ndarray:
+        """Each user's row in the shard as it is stored."""
+        return np.arange(self.users)
+
+    def of_users(self, rows: np.ndarray) -> "Excerpt":
+        """Only the users in these rows, in that order. It costs what their own ratings cost."""
+        first, last = np.searchsorted(self.user, np.array([rows, rows + 1], self.user.dtype))
+        user = np.repeat(np.arange(len(rows), dtype=self.user.dtype), last - first)
+        edges = np.arange(len(user)) + (last - np.cumsum(last - first))[user]
+        own: dict[str, Any] = {"user": user, "distribution": self.distribution[rows], "rows": rows}
+        others = (name for name, array in vars(self).items() if array is not None and name not in own)
+        return Excerpt(**own, **{name: getattr(self, name)[edges] for name in others})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Excerpt(Shard):
+    """Some users of a stored shard, counted from 0. They score as in the whole shard, where they have `rows`."""
+
+    rows: np.ndarray
+
+    @property
+    def stored_rows(self) -> np.ndarray:
+        return self.rows
+
 
 @dataclass(frozen=True)
 class GraphInfo:

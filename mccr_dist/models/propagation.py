@@ -69,7 +69,7 @@ def embed_users(encoder: Encoder, edges: ShardEdges, items: ItemSide) -> Embeddi
 
 def _user_history(encoder: Encoder, edges: ShardEdges, sent: Sent) -> tuple[Tensor, list[State]]:
     device = device_of(encoder)
-    nodes = torch.arange(edges.counts["user"], device=device) + edges.first_user
+    nodes = torch.from_numpy(edges.shard.stored_rows + edges.first_user).to(device)
     history = [encoder.start("user", nodes)]
     if any(sent):
         items = None if encoder.sizes.items == edges.counts["item"] else np.arange(encoder.sizes.items)

@@ -190,11 +190,12 @@ class NewItems:
 
     def choose(self, taste: Scores, users: UserBatch, caps: Caps | None) -> np.ndarray:
         """[users, slots], by taste and promise, with seeded noise so that not everyone of one taste gets the same."""
+        rows = users.shard.stored_rows[users.rows]
         own, items = (
             torch.from_numpy(np.random.default_rng(seed).standard_normal((count, _NOISE_DIMENSIONS), np.float32))
-            for seed, count in ((1 + users.index, users.shard.users), (0, len(self.promise)))
+            for seed, count in ((1 + users.index, rows.max(initial=0) + 1), (0, len(self.promise)))
         )
-        noise = Scores(own[users.rows] * SPREAD, functional.normalize(items), torch.from_numpy(self.promise))
+        noise = Scores(own[rows] * SPREAD, functional.normalize(items), torch.from_numpy(self.promise))
         scores = combine(Scores(taste.users, taste.items), noise)
         return top_within(scores, users, min(len(self.places), len(self.pool)), self.pool, caps)[1]
 

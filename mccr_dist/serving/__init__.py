@@ -1,1 +1,1 @@
-"""What `Recommender` scores with."""
+"""What `Recommender` and `mccr serve` answer with."""

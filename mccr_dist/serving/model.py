@@ -1,33 +1,29 @@
-"""A finished run's model, scoring in this process for `Recommender`. Ids come as text, and items as indices."""
+"""A finished run's model, scoring in this process. Items come as indices, and only the users asked for are read."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from mccr_dist import columns
-from mccr_dist.data.histories import history_shard
-from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.shards import Shard
 from mccr_dist.engines.local import LocalEngine
-from mccr_dist.errors import InputError
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.rankers import list_ranker, load_ranker
 from mccr_dist.models.recipe import recipe_of
 from mccr_dist.models.store import ModelStore
-from mccr_dist.ranking.list_tables import fallback_table, item_ids, list_table, nobody, personal_table, typed_ids
+from mccr_dist.ranking.list_tables import item_ids, list_table, nobody
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.reasons import credit, score_parts
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.ranking.similar import similar_table
-from mccr_dist.store.forgotten import ERASED
+from mccr_dist.serving.arguments import BadArgument
+from mccr_dist.serving.histories import HistoryReader
+from mccr_dist.serving.stored import Group, ListRows, StoredRun, list_starts
 from mccr_dist.store.formats import read_arrays
-from mccr_dist.store.jobs import stored_job
-from mccr_dist.store.lists import unknown_users_error
-from mccr_dist.store.runs import RunFolder
 
 # Pairs are scored as rows of one user's items, this many to a row.
 _ROW = 64
@@ -50,60 +46,84 @@ class Explanation:
 
 
 class ServedModel:
-    def __init__(self, run: RunFolder) -> None:
-        models = ModelStore(run)
-        self._run, self._graph, self._job = run, models.graph, stored_job(run)
+    def __init__(self, stored: StoredRun) -> None:
+        models = ModelStore(stored.folder)
+        self._stored, self._graph = stored, stored.graph
         self._data = Dataset(self._graph, True, LocalEngine.map, "cpu")
-        self._base = load_ranker(recipe_of(self._job), models, models.info(), self._data)
+        self._base = load_ranker(recipe_of(stored.job), models, models.info(), self._data)
         self._rankers: dict[str | None, Ranker] = {}
 
     def ranker(self, name: str | None) -> Ranker:
         if name not in self._rankers:
-            allowed = read_arrays(self._run.list_file(name, "candidates.safetensors"))["items"]
-            self._rankers[name] = list_ranker(self._base, self._data, self._job.for_list(name), allowed)
+            allowed = read_arrays(self._stored.folder.list_file(name, "candidates.safetensors"))["items"]
+            self._rankers[name] = list_ranker(self._base, self._data, self._stored.job.for_list(name), allowed)
         return self._rankers[name]
 
-    def lists(self, name: str | None, shards: list[int], users: pa.Array, n: int) -> tuple[pa.Table, list[pa.Table]]:
-        """The fallback list, and the lists of those users whom the shards hold."""
-        ranker, tables = self.ranker(name), []
-        for index in shards:
-            ids = self._graph.user_ids(index)
-            batch = UserBatch.of(self._graph, index, with_validation=True)[np.flatnonzero(pc.is_in(ids, users))]
-            tables.append(personal_table(ranker, batch, ids, n)[0])
-        return fallback_table(self._graph, ranker, n), tables
+    @cached_property
+    def histories(self) -> HistoryReader:
+        if not self._base.model.knows_new_users:
+            raise BadArgument("This run's model has a vector for each user, so it cannot score a new history.")
+        return HistoryReader(self._stored)
 
-    def lists_for(self, name: str | None, ratings: Any, n: int) -> pa.Table:
-        ranker, model = self.ranker(name), self._base.model
-        if not model.knows_new_users:
-            raise InputError("This run's model has a vector for each user, so it cannot score a new history.")
-        shard, ids = history_shard(ratings, self._graph)
-        users = UserBatch.of(self._graph, 0, True, shard)
-        return list_table(ranker, users, ids, ranker.lists(users, n))
+    def warm_up(self) -> None:
+        """Score once in every way, which reads the rest of the model's files and loads the compiled kernels."""
+        index, item = int(np.argmax(self._graph.info.shard_ratings)), np.zeros(1, np.int64)
+        owners = self._stored.ratings(index).user[:1].astype(np.int64)
+        groups = [Group(None, item, item), Group(index, item, owners)][: 1 + len(owners)]
+        for name in (None, *self._stored.list_names):
+            for group in groups:
+                self.lists(name, group, 1, None, item)
+                self.predict(name, [group], item)
+        if self._base.model.knows_new_users:
+            self.histories.read(self._graph.items[columns.ITEM][:1])
+        if self._base.model.item_vectors is not None:
+            self.similar(item, 1)
 
-    def predict(self, name: str | None, users: pa.Array, items: pa.Array) -> pa.Table:
-        ranker, info = self.ranker(name), self._graph.info
-        places = pc.index_in(items, self._graph.items[columns.ITEM]).fill_null(-1).to_numpy()
-        found = np.full((len(info.views) + 1, len(users)), np.nan, np.float32)
-        for batch, pairs, rows in self._by_shard(users):
+    def lists(
+        self,
+        name: str | None,
+        group: Group,
+        n: int,
+        among: np.ndarray | None,
+        without: np.ndarray,
+        ratings: Shard | None = None,
+    ) -> tuple[pa.Table, np.ndarray]:
+        """A group's lists without their user column, and the index into the group of each row's user.
+
+        They hold only items `among` some and `without` others. `ratings` take the place of the users' stored ones.
+        """
+        ranker = _narrowed(self.ranker(name), among, without)
+        if ratings is None:
+            users, rows = self._batch(group)
+        else:
+            users, rows = UserBatch.of(self._graph, group.shard or 0, True, ratings), np.arange(ratings.users)
+        table = list_table(ranker, users, pa.array(np.arange(len(users))), ranker.lists(users, n))
+        owners = table[columns.USER].to_numpy()
+        if np.array_equal(rows, np.arange(len(users))):
+            return table.drop_columns(columns.USER), owners
+        return ListRows.of(table, owners[list_starts(table)], len(users)).first(rows, n)
+
+    def predict(self, name: str | None, groups: list[Group], items: np.ndarray) -> dict[str, pa.Array]:
+        """The figures of each of the groups' places and its one of `items`, by column."""
+        ranker, views = self.ranker(name), self._graph.info.views
+        found = np.full((len(views) + 1, len(items)), np.nan, np.float32)
+        for group in groups:
+            batch, rows = self._batch(group)
             order = np.argsort(rows, kind="stable")
-            pairs, rows = pairs[order], rows[order]
+            pairs, rows = group.places[order], rows[order]
             column = (np.arange(len(rows)) - np.searchsorted(rows, rows)) % _ROW
             line = np.cumsum(column == 0) - 1
-            batch, listed = batch[rows[column == 0]], np.zeros((line[-1] + 1, _ROW), np.int64)
-            listed[line, column] = np.maximum(places[pairs], 0)
+            batch = batch if line[-1] + 1 == len(batch) else batch[rows[column == 0]]
+            listed = np.zeros((len(batch), column.max() + 1), np.int64)
+            listed[line, column] = np.maximum(items[pairs], 0)
             predictions = ranker.predictions(batch, listed)
             found[: len(predictions), pairs] = predictions[:, line, column]
             found[-1, pairs] = _scores(ranker, batch, listed)[line, column]
-        names = [*map(columns.predicted, info.views), columns.SCORE]
-        figures = {key: pa.array(row, mask=np.isnan(row) | (places < 0)) for key, row in zip(names, found, strict=True)}
-        return pa.table(
-            {columns.USER: _typed(users, info.user_type), columns.ITEM: _typed(items, info.item_type)} | figures
-        )
+        names = [*map(columns.predicted, views), columns.SCORE]
+        return {key: pa.array(row, mask=np.isnan(row) | (items < 0)) for key, row in zip(names, found, strict=True)}
 
-    def explain(self, name: str | None, user: str, item: int, n: int) -> Explanation:
-        ranker, listed = self.ranker(name), np.array([[item]])
-        batch, _, rows = next(self._by_shard(pa.array([user])))
-        batch = batch[rows]
+    def explain(self, name: str | None, user: Group, item: int, n: int) -> Explanation:
+        ranker, batch, listed = self.ranker(name), self._batch(user)[0], np.array([[item]])
         if ranker.needs_fallback(batch)[0]:
             score = float(_scores(ranker, batch, listed)[0, 0])
             return Explanation(score, {"fallback": score}, [])
@@ -118,51 +138,52 @@ class ServedModel:
         return Explanation(sum(parts.values()), parts, pa.table(table | {"contribution": added[most]}).to_pylist())
 
     def similar(self, items: np.ndarray, n: int) -> pa.Table:
+        if self._base.model.item_vectors is None:
+            raise BadArgument("Similar items need a model with item vectors, such as mccr.")
         return similar_table(self._graph, self.ranker(None), items, n)
 
     def item_vectors(self) -> pa.Table:
         return pa.table({columns.ITEM: item_ids(self._graph), "vector": _vectors(self._item_vectors())})
 
-    def user_vectors(self, users: pa.Array) -> pa.Table:
-        vectors = torch.zeros(len(users), self._item_vectors().shape[1])
-        for batch, pairs, rows in self._by_shard(users):
-            if not len(batch.shard.user):
-                raise unknown_users_error(users.take(pairs), "Only a user with ratings has a vector.")
-            vectors[torch.from_numpy(pairs)] = self._base.parts(batch[rows])["model"].users
-        return pa.table({columns.USER: typed_ids(users, self._graph.info.user_type), "vector": _vectors(vectors)})
+    def user_vectors(self, groups: list[Group], count: int) -> pa.Array:
+        vectors = torch.zeros(count, self._item_vectors().shape[1])
+        for group in groups:
+            batch, rows = self._batch(group)
+            vectors[torch.from_numpy(group.places)] = self._base.parts(batch[rows])["model"].users
+        return _vectors(vectors)
 
     def _item_vectors(self) -> torch.Tensor:
         if (vectors := self._base.model.item_vectors) is None:
-            raise InputError(f"The model {self._job.model.encoder} has no vectors.")
+            raise BadArgument(f"The model {self._stored.job.model.encoder} has no vectors.")
         return vectors
 
-    def _by_shard(self, users: pa.Array) -> Iterator[tuple[UserBatch, np.ndarray, np.ndarray]]:
-        """Each shard's users, with the places of those asked for and their rows. The unknown ones come last."""
-        shards, unknown = shard_of(hash_ids(users), self._graph.info.shards), np.ones(len(users), bool)
-        for index in np.unique(shards).tolist():
-            places = np.flatnonzero((shards == index) & (np.asarray(users) != ERASED))
-            rows = pc.index_in(users.take(places), self._graph.user_ids(index)).fill_null(-1).to_numpy()
-            unknown[places[rows >= 0]] = False
-            if (rows >= 0).any():
-                yield UserBatch.of(self._graph, index, with_validation=True), places[rows >= 0], rows[rows >= 0]
-        if unknown.any():
-            yield nobody(self._graph), np.flatnonzero(unknown), np.zeros(unknown.sum(), np.int32)
+    def _batch(self, group: Group) -> tuple[UserBatch, np.ndarray]:
+        """The group's distinct users in a shard of their own, and the row there of each of its places."""
+        if group.shard is None:
+            return nobody(self._graph), group.rows
+        distinct, rows = np.unique(group.rows, return_inverse=True)
+        return UserBatch.of(self._graph, group.shard, True, self._stored.ratings(group.shard).of_users(distinct)), rows
+
+
+def _narrowed(ranker: Ranker, among: np.ndarray | None, without: np.ndarray) -> Ranker:
+    if among is None and not len(without):
+        return ranker
+
+    def left(items: np.ndarray) -> np.ndarray:
+        items = items if among is None else items[np.isin(items, among, kind="table")]
+        return items[np.isin(items, without, invert=True, kind="table")]
+
+    new = ranker.new_items and replace(ranker.new_items, pool=left(ranker.new_items.pool))
+    return replace(ranker, candidates=left(ranker.candidates), new_items=new)
 
 
 def _scores(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
     assert ranker.fallback is not None
-    scores = ranker.fallback.score(users).at(items).numpy()
-    for block in ranker.blocks(np.flatnonzero(~ranker.needs_fallback(users)), users):
+    fallback = ranker.needs_fallback(users)
+    scores = ranker.fallback.score(users).at(items).numpy() if fallback.any() else np.empty(items.shape, np.float32)
+    for block in ranker.blocks(np.flatnonzero(~fallback), users):
         scores[block] = sum(score_parts(ranker, users[block], items[block]).values())
     return scores
-
-
-def _typed(ids: pa.Array, kind: str) -> pa.Array:
-    """In the run's own type, unless some id that it does not know is not of that type."""
-    try:
-        return typed_ids(ids, kind)
-    except ValueError:
-        return ids
 
 
 def _vectors(rows: torch.Tensor) -> pa.Array:

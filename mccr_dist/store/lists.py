@@ -1,6 +1,7 @@
 """Reading a run's stored lists, without torch or Ray."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +22,17 @@ def read_lists(run: RunFolder, names: Sequence[str], users: pa.Array) -> list[pa
     return [table for name in names for table in read_rows(run / f"topn/{name}", columns.USER, users)]
 
 
+def typed_or_text(ids: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Ids given as strings, in the type of the run's own. They stay strings if one of them is not of that type."""
+    with suppress(ValueError):
+        if ids.type != kind and as_text(typed := from_text(ids, kind)).equals(ids):
+            return typed
+    return ids
+
+
 def typed_users(users: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Ids given as strings, in the type of the run's own."""
-    try:
-        typed = from_text(users, kind)
-    except ValueError:
-        typed = None
-    if typed is None or not as_text(typed).equals(users):
+    """`typed_or_text`, for users who are to be stored beside the run's own."""
+    if (typed := typed_or_text(users, kind)).type != kind:
         raise InputError(f"The user ids of this run are of type {kind}, and some of those asked for are not.")
     return typed
 

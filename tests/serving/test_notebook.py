@@ -52,7 +52,8 @@ def test_the_reason_is_the_like_that_adds_most_to_the_real_score(runs, case):
         named = [one["item_id"] for one in recommender.explain(row.user_id, row.item_id, n=50).items]
         assert row.because_item_id == next(item for item in named if item in liked[row.user_id])
 
-    ranker, users = recommender._model.ranker(None), UserBatch.of(recommender._graph, 0, True)
+    run = recommender._source.run
+    ranker, users = run.model.ranker(None), UserBatch.of(run.stored.graph, 0, True)
     users = users[~ranker.needs_fallback(users)]
     items = np.tile(np.arange(50), (len(users), 1))
     parts, offset = score_parts(ranker, users, items), ranker.model.score(users).offset

@@ -57,6 +57,15 @@ def test_the_policies_for_unknown_users(recommender, n):
         recommender.recommend([999, 7], n, unknown_users="error")
 
 
+@pytest.mark.parametrize("n", [4, 8])
+@pytest.mark.parametrize("guest", ["guest", "007", "1" * 30])
+def test_an_id_of_another_type_is_an_unknown_user(recommender, guest, n):
+    both = recommender.recommend([7, guest], n).to_pydict()
+    assert (both["user_id"], both["source"]) == (["7"] * n + [guest] * n, ["model"] * n + ["fallback"] * n)
+    assert recommender.recommend([guest, 7], n, unknown_users="skip") == recommender.recommend(7, n)
+    assert recommender.predict([7, guest], "i1")["user_id"].to_pylist() == ["7", guest]
+
+
 def test_without_times_an_unknown_user_gets_the_most_liked_items(tmp_path):
     recommender = Recommender.load(published(tmp_path, FRAME, UNDATED, {"top_n": 5}).output)
     likes = FRAME[FRAME.overall >= 3].item_id.value_counts()
@@ -92,6 +101,7 @@ sys.modules.update(dict.fromkeys(["ray", "s3fs", "aiobotocore", "botocore"]))  #
 from mccr_dist import InputError, Recommender, run
 
 assert len(Recommender.load({published!r}).recommend([7], n=2)) == 2
+assert len(Recommender.load({published!r}, follow=True).recommend([7, "guest"], n=2, exclude="i1")) == 4
 assert not sys.modules.keys() & {{"torch", "dgl"}}, "stored lists need neither"
 result = run({settings!r}, progress=False)
 print(len(Recommender.load(result.output).recommend([7], n=12)))

@@ -205,6 +205,7 @@ def _read_and_clean(
     )
     summary = {
         "source": plan.describe(),
+        "time_spelling": asdict(plan.files[0].times),
         "rows": tally.rows,
         "rejected": reasons.total(),
         "reasons": dict(reasons.most_common()),

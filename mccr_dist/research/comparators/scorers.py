@@ -12,7 +12,7 @@ _PAIRS_AT_ONCE = 1 << 15
 
 
 def _indices(users: UserBatch) -> Tensor:
-    return torch.from_numpy(users.rows + users.graph.first_user(users.index))
+    return torch.from_numpy(users.shard.stored_rows[users.rows] + users.graph.first_user(users.index))
 
 
 class FactorScorer(Scorer):

@@ -1,0 +1,155 @@
+"""Which run answers a call: a fixed one, or whichever is published."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, TypeVar
+
+from mccr_dist.errors import DamagedFile, MccrError, StorageError
+from mccr_dist.serving.run import ServedRun
+from mccr_dist.serving.stored import RunRemoved
+from mccr_dist.store import Location
+from mccr_dist.store.forgotten import FILE, Forgotten
+from mccr_dist.store.publishing import Pointer, read_pointer, require_published
+from mccr_dist.store.runs import RunFolder
+
+POLL_SECONDS = 2.0
+RETRY_SECONDS = 5
+"""How long a follower retries a storage error. It will look again anyway, and a caller may be waiting."""
+_LONGEST_PAUSE = 300
+_CLOSING_SECONDS = 5
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Fixed:
+    def __init__(self, run: ServedRun) -> None:
+        self.run = run
+
+    def answer(self, call: Callable[..., T], *arguments: Any) -> T:
+        """`call(run, *arguments)`."""
+        run = self.run
+        try:
+            return call(run, *arguments)
+        except DamagedFile:
+            run.stored.require_present()
+            raise
+
+    def warm_up(self, model: bool) -> None:
+        self.answer(ServedRun.warm_up, model)
+
+    def close(self) -> None:
+        """A fixed run has nothing to stop."""
+
+
+class Follower(Fixed):
+    """Watches an output from a thread. A run replaces the last in one assignment, once it has been read and checked.
+
+    Attributes:
+        started: When the current run started, in Unix seconds.
+        problem: Why the last look at the output failed, if it did.
+    """
+
+    def __init__(self, output: Location, cache_mib: int, poll_seconds: float, model: bool = False) -> None:
+        self.output, self.poll_seconds, self.cache_mib = output, poll_seconds, cache_mib
+        self.problem: str | None = None
+        self._wants_model, self._closed = model, threading.Event()
+        self._forgotten, self._forgotten_stamp = Forgotten(), ""
+        self._refused: tuple[tuple[str, str], float, float] | None = None
+        self._move_to(self._pointer())
+        self._start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Follower, (self.output, self.cache_mib, self.poll_seconds, self._wants_model)
+
+    def answer(self, call: Callable[..., T], *arguments: Any) -> T:
+        """A call that needs a file of a run that has just been removed is repeated on the published one."""
+        if not self._thread.is_alive() and not self._closed.is_set():
+            self._start()  # a thread does not survive a fork
+        arguments = tuple(list(one) if isinstance(one, Iterator) else one for one in arguments)
+        run = self.run
+        try:
+            return super().answer(call, *arguments)
+        except RunRemoved:
+            self.look()
+            if self.run is run:
+                raise
+        return super().answer(call, *arguments)
+
+    def warm_up(self, model: bool) -> None:
+        self._wants_model |= model
+        super().warm_up(model)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join(_CLOSING_SECONDS)
+
+    def look(self) -> None:
+        """Bring the forgotten users and the run up to date. Whatever goes wrong, the current run stays."""
+        with self._looking:
+            try:
+                self.run.stored.forgotten = self._read_forgotten()
+                if (key := _key(pointer := self._pointer())) != self._current:
+                    if self._refused and self._refused[0] == key and time.monotonic() < self._refused[1]:
+                        return
+                    self._try(pointer)
+            except Exception as error:
+                if str(error) != self.problem:
+                    unforeseen = not isinstance(error, MccrError)
+                    log.warning("still serving run %s: %s", self.run.id, error, exc_info=unforeseen)
+                self.problem = str(error)
+            else:
+                self.problem = None
+
+    def _start(self) -> None:
+        def watch() -> None:
+            while not self._closed.wait(self.poll_seconds):
+                self.look()
+
+        self._looking, thread = threading.Lock(), threading.Thread(target=watch, name="mccr-follow", daemon=True)
+        thread.start()
+        self._thread = thread
+
+    def _pointer(self) -> Pointer:
+        while (pointer := read_pointer(self.output)) is None:
+            require_published(self.output)
+        return pointer
+
+    def _try(self, pointer: Pointer) -> None:
+        """A run that cannot be used is read again after ever longer pauses, in case it has been restored."""
+        try:
+            self._move_to(pointer, self.run.has_model)
+        except StorageError:
+            raise
+        except Exception:
+            again = self._refused is not None and self._refused[0] == _key(pointer)
+            pause = min(2 * self._refused[2], _LONGEST_PAUSE) if self._refused and again else self.poll_seconds
+            self._refused = _key(pointer), time.monotonic() + pause, pause
+            raise
+        log.info("now serving run %s", self.run.id)
+
+    def _move_to(self, pointer: Pointer, model: bool = False) -> None:
+        run = ServedRun(RunFolder(self.output, pointer["run"]), self.cache_mib)
+        run.warm_up(model or self._wants_model)
+        run.stored.forgotten = self._read_forgotten()
+        self.started = datetime.fromisoformat(pointer["started"]).timestamp()
+        self.run, self._current, self._refused = run, _key(pointer), None
+
+    def _read_forgotten(self) -> Forgotten:
+        """The file is read only when it has changed."""
+        stamp = ""
+        with suppress(FileNotFoundError):
+            stamp = (self.output / FILE).call(lambda filesystem, path: filesystem.ukey(path))
+        if stamp != self._forgotten_stamp:
+            self._forgotten, self._forgotten_stamp = Forgotten.read(self.output), stamp
+        return self._forgotten
+
+
+def _key(pointer: Pointer) -> tuple[str, str]:
+    """A later run may have the id of one that was removed."""
+    return pointer["run"], pointer["started"]

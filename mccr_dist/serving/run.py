@@ -1,0 +1,230 @@
+"""One run's answers: from its stored lists where they will do, and else from its model. `Recommender` has the docs."""
+
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from mccr_dist import columns
+from mccr_dist.config.serving import UnknownUsers
+from mccr_dist.data.shards import Shard
+from mccr_dist.data.timeline import UNKNOWN_TIME
+from mccr_dist.serving import arguments
+from mccr_dist.serving.arguments import BadArgument, NotFound
+from mccr_dist.serving.stored import Group, StoredRun
+from mccr_dist.store.id_types import as_text, from_text
+from mccr_dist.store.lists import typed_or_text, unknown_users_error
+from mccr_dist.store.runs import RunFolder
+
+if TYPE_CHECKING:
+    from mccr_dist.serving.model import Explanation, ServedModel
+
+
+class ServedRun:
+    """It is safe to share between threads."""
+
+    def __init__(self, folder: RunFolder, cache_mib: int) -> None:
+        self.id, self.stored = folder.id, StoredRun(folder, cache_mib)
+        self._model: ServedModel | None = None
+        self._loading = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ServedRun, (self.stored.folder, self.stored.cache_mib)
+
+    @property
+    def has_model(self) -> bool:
+        return self._model is not None
+
+    @property
+    def model(self) -> "ServedModel":
+        with self._loading:
+            if self._model is None:
+                from mccr_dist.serving.model import ServedModel  # it imports torch, which stored lists do not need
+
+                self.stored.require_present()
+                self._model = ServedModel(self.stored)
+        return self._model
+
+    def warm_up(self, model: bool) -> None:
+        if model:
+            self.model.warm_up()
+        self.stored.read_all(with_ratings=model)
+
+    def has_at_hand(self, n: int, list_name: str | None) -> bool:
+        """Whether every user's plain list of that length is in memory."""
+        manifest = self.stored.manifest(list_name)
+        return self.stored.in_memory and manifest["everyone"] and n <= manifest["top_n"]
+
+    def recommend(
+        self, users: Any, n: int, unknown_users: UnknownUsers, list_name: str | None, candidates: Any, exclude: Any
+    ) -> pa.Table:
+        n, top_n = self._length(n), self.stored.manifest(list_name)["top_n"]
+        arguments.one_of(unknown_users, get_args(UnknownUsers), "unknown_users")
+        asked = list(dict.fromkeys(self._user_ids(users)))
+        among, without = self._narrowing(candidates, exclude)
+        groups, ids = self.stored.locate(asked), pa.array(asked, pa.string())
+        if groups and groups[-1].shard is None and unknown_users != "fallback":
+            unknown = groups.pop().places
+            if unknown_users == "error":
+                raise unknown_users_error(ids.take(unknown), "Check the ids; they are compared as text.")
+            known = np.delete(np.arange(len(ids)), unknown)
+            ids, groups = ids.take(known), [replace(one, places=np.searchsorted(known, one.places)) for one in groups]
+
+        parts = []
+        for group in groups:
+            if n <= top_n and among is None:
+                table, owners, lacking = self._stored_lists(list_name, group, n, without)
+                parts.append((table, group.places[owners]))
+                group = group[lacking]
+            if len(group.places):
+                table, owners = self.model.lists(list_name, group, n, among, without)
+                parts.append((table, group.places[owners]))
+        parts = parts or [self.stored.lists(list_name, None).first(np.zeros(0, int), n)]
+        return _in_order(parts, typed_or_text(ids, self.stored.user_type))
+
+    def _stored_lists(
+        self, name: str | None, group: Group, n: int, without: np.ndarray
+    ) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+        """The lists that can be had without scoring, the user of each row, and a mask of the other users."""
+        manifest, lists = self.stored.manifest(name), self.stored.lists(name, group.shard)
+        lengths = lists.lengths[group.rows]
+        lacking = (lengths == 0) & (not manifest["everyone"])
+        if not len(without):
+            return *lists.first(group.rows, n), lacking
+        table, owners = lists.first(group.rows, manifest["top_n"])
+        excluded = self.stored.graph.items[columns.ITEM].take(without)
+        kept = ~pc.is_in(as_text(table[columns.ITEM]), excluded).to_numpy(zero_copy_only=False)
+        left, rules = np.bincount(owners[kept], minlength=len(lengths)), self.stored.job.for_list(name).lists
+        if rules.max_per or rules.new_item_slots:  # an item that leaves frees its place under the rule for another
+            lacking |= left < lengths
+        else:
+            lacking |= (left < n) & (lengths == manifest["top_n"])
+        rows = np.flatnonzero(kept & ~lacking[owners])
+        ranks = np.arange(1, len(rows) + 1) - np.searchsorted(owners[rows], owners[rows])
+        rows, ranks = rows[ranks <= n], pa.array(ranks[ranks <= n], table[columns.RANK].type)
+        table = table.take(rows).set_column(table.column_names.index(columns.RANK), columns.RANK, ranks)
+        return table, owners[rows], lacking
+
+    def recommend_for(
+        self, ratings: Any, n: int, list_name: str | None, candidates: Any, exclude: Any, one_user: bool = False
+    ) -> pa.Table:
+        n, _ = self._length(n), self.stored.manifest(list_name)
+        among, without = self._narrowing(candidates, exclude)
+        histories = self.model.histories.read(ratings)
+        if one_user and len(histories.users) > 1:
+            raise BadArgument(f"The history must be one user's, but it names {len(histories.users):,} users.")
+        parts = []
+        for group, shard in histories.shards:
+            table, owners = self.model.lists(list_name, group, n, among, without, shard)
+            parts.append((table, group.places[owners]))
+        parts = parts or [self.stored.lists(list_name, None).first(np.zeros(0, int), n)]
+        return _in_order(parts, histories.users)
+
+    def predict(self, users: Any, items: Any, list_name: str | None) -> pa.Table:
+        self.stored.manifest(list_name)
+        user_ids, item_ids = self._user_ids(users), self._item_ids(items, "items")
+        if len(item_ids) == 1:
+            item_ids *= len(user_ids)
+        elif len(user_ids) == 1:
+            user_ids *= len(item_ids)
+        if len(user_ids) != len(item_ids):
+            raise BadArgument(f"There are {len(user_ids):,} users and {len(item_ids):,} items. Give them in pairs.")
+        pairs = {
+            columns.USER: typed_or_text(pa.array(user_ids, pa.string()), self.stored.user_type),
+            columns.ITEM: typed_or_text(pa.array(item_ids, pa.string()), self.stored.item_type),
+        }
+        figures = self.model.predict(list_name, self.stored.locate(user_ids), self.stored.item_places(item_ids))
+        return pa.table(pairs | figures)
+
+    def explain(self, user: Any, item: Any, n: int, list_name: str | None) -> "Explanation":
+        n, _ = self._length(n), self.stored.manifest(list_name)
+        group, place = self._group_of(user), int(self._known_items([item], "item")[0])
+        return self.model.explain(list_name, group, place, n)
+
+    def similar(self, items: Any, n: int) -> pa.Table:
+        n, places = self._length(n), self._known_items(items, "items")
+        return self.model.similar(places, n)
+
+    def item_vectors(self) -> pa.Table:
+        return self.model.item_vectors()
+
+    def user_vectors(self, users: Any) -> pa.Table:
+        groups = self.stored.locate(asked := self._user_ids(users))
+        ids = pa.array(asked, pa.string())
+        if groups and groups[-1].shard is None:
+            raise unknown_users_error(ids.take(groups[-1].places), "Only a user with ratings has a vector.")
+        vectors = self.model.user_vectors(groups, len(ids))
+        return pa.table({columns.USER: from_text(ids, self.stored.user_type), "vector": vectors})
+
+    def ratings(self, user: Any) -> pa.Table:
+        graph, (_, own) = self.stored.graph, self._own_ratings(user)
+        rows, times = np.arange(len(own.user)), {}
+        if own.time is not None:
+            rows = np.argsort(own.time, kind="stable")[::-1]
+            time = own.time[rows]
+            times[columns.TIME] = pa.array(time, pa.timestamp("s", "UTC"), mask=time == UNKNOWN_TIME)
+        items = graph.items.take(own.item[rows])
+        table = {columns.ITEM: from_text(items[columns.ITEM].combine_chunks(), self.stored.item_type)}
+        values = {} if own.values is None else dict(zip(graph.info.views, own.values[rows].T, strict=True))
+        values = {view: pa.array(found, from_pandas=True) for view, found in values.items()}
+        return pa.table(table | {columns.ITEM_NAME: items[columns.ITEM_NAME]} | times | values)
+
+    def criterion_importance(self, user: Any) -> dict[str, float]:
+        (index, own), criteria = self._own_ratings(user), self.stored.graph.info.criteria
+        if own.values is None or not criteria or not len(self.stored.ratings(index).user):
+            return {}
+        weights = np.maximum(self.stored.importance(index).weights(own), 0)
+        shares = (weights / weights.sum()).tolist() if weights.sum() > 1e-6 else []
+        return dict(zip(criteria, shares, strict=False))
+
+    def item_names(self, items: Any) -> list[str | None]:
+        places = self.stored.item_places(self._item_ids(items, "items"))
+        return self.stored.graph.items[columns.ITEM_NAME].take(pa.array(places, mask=places < 0)).to_pylist()
+
+    def _length(self, n: Any) -> int:
+        return min(arguments.positive(n, "n"), self.stored.graph.info.items)
+
+    def _user_ids(self, users: Any, name: str = "users") -> list[str]:
+        return arguments.ids(users, self.stored.user_type, name)
+
+    def _item_ids(self, items: Any, name: str) -> list[str]:
+        return arguments.ids(items, self.stored.item_type, name)
+
+    def _known_items(self, items: Any, name: str) -> np.ndarray:
+        places = self.stored.item_places(ids := self._item_ids(items, name))
+        if (places < 0).any():
+            raise NotFound(f"Run {self.id} has no item {ids[places.argmin()]!r:.200}.")
+        return places
+
+    def _narrowing(self, candidates: Any, exclude: Any) -> tuple[np.ndarray | None, np.ndarray]:
+        """The two as rising indices, without the items that the run does not know."""
+
+        def known(items: Any, name: str) -> np.ndarray:
+            places = self.stored.item_places(self._item_ids(items, name))
+            return np.unique(places[places >= 0])
+
+        among = None if candidates is None else known(candidates, "candidates")
+        return among, np.zeros(0, int) if exclude is None else known(exclude, "exclude")
+
+    def _group_of(self, user: Any) -> Group:
+        return self.stored.locate(self._user_ids([user], "user"))[0]
+
+    def _own_ratings(self, user: Any) -> tuple[int, Shard]:
+        """A user's shard, and their ratings. An unknown user has none, and is compared with the largest shard."""
+        group = self._group_of(user)
+        index = int(np.argmax(self.stored.graph.info.shard_ratings)) if group.shard is None else group.shard
+        return index, self.stored.ratings(index).of_users(group.rows[: group.shard is not None])
+
+
+def _in_order(parts: list[tuple[pa.Table, np.ndarray]], users: pa.Array) -> pa.Table:
+    """One table with a user column, from lists that have none and the index into `users` of each of their rows."""
+    table, owners = parts[0]
+    if len(parts) > 1:
+        owners = np.concatenate([owners for _, owners in parts])
+        order = np.argsort(owners, kind="stable")
+        table = pa.concat_tables([table for table, _ in parts], promote_options="default").take(order)
+        owners = owners[order]
+    return table.add_column(0, columns.USER, users.take(owners))

@@ -1,0 +1,128 @@
+"""A known user's own rows give their stored list, however they are spelled."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+from mccr_dist import InputError, Recommender
+from tests.helpers import UNDATED, assert_same_lists, lists_of, published, synthetic
+
+BLENDED = {"item_item.weight": 0.5, "train.learning_rate": 0.1}
+DAY = pd.Timedelta(days=1)
+
+
+def export():
+    """Whole days, integer items, and the site's own names. Some items are rated twice, and some cells are -1."""
+    frame = synthetic(40, 60, 800).rename(columns={"item_id": "beer", "overall": "stars", "time": "when"})
+    frame["beer"] = frame.beer.str[1:].astype(int)
+    frame["when"] = pd.to_datetime(frame.when, unit="s", utc=True).dt.floor("D")
+    earlier = frame[::7].assign(when=frame.when - 400 * DAY, stars=6 - frame.stars)
+    frame = pd.concat([frame, earlier], ignore_index=True)
+    frame.loc[::11, "stars"] = frame.loc[::5, "aroma"] = -1
+    return frame
+
+
+EXPORT = export()
+SECONDS = (EXPORT.when - pd.Timestamp(0, tz="UTC")) // pd.Timedelta(seconds=1)
+SPELLINGS = {
+    "as exported": EXPORT,
+    "milliseconds": EXPORT.assign(when=SECONDS * 1000),
+    "20131023": EXPORT.assign(when=EXPORT.when.dt.strftime("%Y%m%d").astype(int)),
+    "20131023 as text": EXPORT.assign(when=EXPORT.when.dt.strftime("%Y%m%d")),
+    "ISO with a zone": EXPORT.assign(when=EXPORT.when.dt.tz_convert("Asia/Kolkata").map(pd.Timestamp.isoformat)),
+    "ISO with Z": EXPORT.assign(when=EXPORT.when.dt.strftime("%Y-%m-%dT%H:%M:%SZ")),
+    "in reverse": EXPORT[::-1],
+    "categorical": EXPORT.astype({"user_id": "category", "beer": "category", "stars": "category", "when": "category"}),
+    "fractions": EXPORT.assign(stars=[f"{stars:g}/5" if stars > 0 else "n/a" for stars in EXPORT.stars]),
+    "the lists' names": EXPORT.rename(columns={"beer": "item_id", "stars": "overall", "when": "time"}),
+    "other usual names": EXPORT.rename(columns={"beer": "product_id", "stars": "rating", "when": "timestamp"}),
+    "float ids": EXPORT.astype({"beer": float}),
+    "polars": pl.from_pandas(EXPORT.astype({"user_id": "category"})),
+    "records": EXPORT.to_dict("records"),
+}
+
+
+def stored(folder, frame, *layers):
+    result = published(folder, frame, BLENDED, *layers)
+    return Recommender.load(result.output), lists_of(result)
+
+
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    return stored(tmp_path_factory.mktemp("dated"), EXPORT, {"input.columns": {"item": "beer", "time": "when"}})
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_gives_the_stored_lists(dated, spelling):
+    recommender, lists = dated
+    assert_same_lists(recommender.recommend_for(SPELLINGS[spelling]), lists, 1e-4)
+
+
+def test_the_rows_alone_decide_and_not_whose_they_are(dated):
+    recommender, lists = dated
+    found = recommender.recommend_for(EXPORT.query("user_id == 'u1'").drop(columns="user_id")).to_pandas()
+    assert_same_lists(found.assign(user_id="u1"), lists.query("user_id == 'u1'"), 1e-4)
+
+
+def test_event_weights_and_counts(tmp_path):
+    rng, log = np.random.default_rng(0), EXPORT[["user_id", "beer", "when"]]
+    log = log.assign(event=rng.choice(["view", "Buy", "return"], len(log)), times=rng.integers(1, 9, len(log)))
+    columns = {"item": "beer", "time": "when", "count": "times"}
+    recommender, lists = stored(
+        tmp_path, log, {"input": {"columns": columns, "event_weights": {"buy": 5, "return": 0}}}
+    )
+    assert_same_lists(recommender.recommend_for(log.astype({"event": "category"})), lists, 1e-4)
+    once, often = (recommender.recommend_for({3: count, 4: 1})["score"] for count in (1, 50))
+    assert once == recommender.recommend_for([3, 4])["score"] != often
+
+
+def test_what_only_the_whole_input_showed_is_remembered(tmp_path):
+    """Whether the day comes first, which rows trained, and that a few rows are off the scale."""
+    frame = EXPORT.assign(when=EXPORT.when.dt.strftime("%d/%m/%Y"))
+    frame.loc[3, "stars"] = 999
+    job = {"input.columns": {"item": "beer", "time": "when"}, "model.rating_weights": 1}
+    recommender, lists = stored(tmp_path, frame, job)
+    assert_same_lists(recommender.recommend_for(frame), lists, 1e-4)
+    vague, clear = (
+        [{"beer": 3, "when": day}, {"beer": 4, "when": "2024-06-01"}] for day in ("02/11/2024", "2024-11-02")
+    )
+    assert recommender.recommend_for(vague) == recommender.recommend_for(clear)
+
+
+def test_a_series_holds_ratings_by_item_or_else_items(tmp_path):
+    frame = EXPORT[["user_id", "beer", "stars"]].drop_duplicates(["user_id", "beer"])
+    recommender, lists = stored(tmp_path, frame, UNDATED, {"input.columns.item": "beer"})
+    own = frame.query("user_id == 'u1'")
+    by_item = own.set_index("beer").stars
+    for series in (by_item, pd.Series(by_item.to_dict()), by_item.astype("category"), by_item.to_dict()):
+        found = recommender.recommend_for(series).to_pandas().assign(user_id="u1")
+        assert_same_lists(found, lists.query("user_id == 'u1'"), 1e-4)
+    assert_same_lists(recommender.recommend_for(frame.set_index(["user_id", "beer"]).stars), lists, 1e-4)
+    for series in (own.beer, own.beer.astype("category"), pd.Series(own.beer.tolist()), pl.Series(own.beer.tolist())):
+        assert recommender.recommend_for(series) == recommender.recommend_for(own.beer.tolist())
+
+
+@pytest.mark.parametrize(
+    ("ratings", "message"),
+    [
+        ({3: 4, 5: 11}, "row 2 of the ratings, overall is outside 1 to 5"),
+        ({3: "good"}, "overall is not a number"),
+        ({3: "8/10"}, "not a fraction of 5"),
+        ([{"beer": 3, "when": "yesterday"}], "time cannot be read"),
+        (pd.DataFrame({"beer": [3, 4], "when": ["2024-01-01", "soon"]}), "time cannot be read"),
+        ([{"beer": 3, "when": "02/11/2024"}], "the day or the month first"),
+        ([(3, 5)], "ratings holds"),
+        (pd.DataFrame({"beer": [[3]]}), "not text or numbers"),
+        (None, "ratings must be"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_read_is_refused(dated, ratings, message):
+    with pytest.raises(InputError, match=message):
+        dated[0].recommend_for(ratings)
+
+
+def test_a_frame_of_no_users_has_no_lists(dated):
+    assert dated[0].recommend_for(EXPORT[:0]).column_names == list(dated[1])
+    assert len(dated[0].recommend_for(EXPORT[:0].drop(columns="user_id"))) == 10
