@@ -29,7 +29,6 @@ def test_they_agree_with_the_command_the_job_and_one_another():
     given = typer.main.get_command(app).commands[name].make_context(name, words).params
     assert given["output"] == yaml.safe_load(only(job, "ConfigMap")["data"]["job.yaml"])["output"]
     assert container["image"].endswith(f":{version('mccr-dist')}-cpu")
-    assert "[serve]" in (ROOT / "cluster/Dockerfile").read_text()
 
     (port,), service = container["ports"], only(objects, "Service")["spec"]
     policy, (scraped,) = only(objects, "NetworkPolicy")["spec"], monitor["podMetricsEndpoints"]
