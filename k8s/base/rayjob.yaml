@@ -43,6 +43,7 @@ spec:
     rayVersion: 2.61.0
     authOptions:
       mode: token
+      # KubeRay does not create a Secret that is named: docs/kubernetes.md#2-create-the-namespace-and-two-secrets does.
       secretName: mccr-ray-token
     # The head runs the driver, and no task that asks for a CPU.
     headGroupSpec:

@@ -1,3 +1,4 @@
+# It names no Secret: the Operator drops a whole monitor whose Secret is missing, and `standalone` has no Ray token.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
@@ -10,10 +11,3 @@ spec:
     # The job's metrics, from the driver on the head.
     - port: mccr-metrics
       interval: 15s
-    # Ray's own, from every node.
-    - port: metrics
-      interval: 30s
-      authorization:
-        credentials:
-          name: mccr-ray-token
-          key: auth_token

@@ -10,6 +10,7 @@ from kubernetes.utils import parse_quantity
 
 from mccr_dist.config import build_job, parse_overrides
 from mccr_dist.engines.ray.cluster import OBJECT_STORE_SHARE
+from tests.docs.pages import examples
 from tests.services.kubernetes_api import OVERLAYS, only, render
 
 RAY_JOBS = [name for name in OVERLAYS if name != "standalone"]
@@ -136,13 +137,28 @@ def test_the_standalone_overlay_needs_no_kuberay_and_retries_as_the_nightly_one_
 
 def test_prometheus_can_reach_what_the_pod_monitor_names():
     objects = render("overlays/cpu")
-    monitor = only(render("monitoring"), "PodMonitor")["spec"]
+    monitors = [each for each in render("monitoring-ray") if each["kind"] == "PodMonitor"]
+    assert [each["metadata"]["labels"] for each in monitors] == [{"release": "prometheus"}] * 2
+    endpoints = {one["port"]: one for each in monitors for one in each["spec"]["podMetricsEndpoints"]}
     head = ray_groups(objects)[0]["template"]
     ports = {port["name"]: port["containerPort"] for port in head["spec"]["containers"][0]["ports"]}
     opened = {
         port["port"] for rule in only(objects, "NetworkPolicy")["spec"]["ingress"] for port in rule.get("ports", [])
     }
-    assert monitor["selector"]["matchLabels"].items() <= head["metadata"]["labels"].items()
-    assert {ports[endpoint["port"]] for endpoint in monitor["podMetricsEndpoints"]} <= opened
+    assert all(
+        each["spec"]["selector"]["matchLabels"].items() <= head["metadata"]["labels"].items() for each in monitors
+    )
+    assert {ports[port] for port in endpoints} <= opened
     token = only(objects, "RayJob")["spec"]["rayClusterSpec"]["authOptions"]["secretName"]
-    assert monitor["podMetricsEndpoints"][1]["authorization"]["credentials"] == {"name": token, "key": "auth_token"}
+    assert endpoints["metrics"]["authorization"]["credentials"] == {"name": token, "key": "auth_token"}
+
+
+def test_a_monitor_names_only_secrets_that_its_overlays_have():
+    """The standalone overlay is set up without Ray's token, and the others by the manual's commands."""
+    (endpoint,) = only(render("monitoring"), "PodMonitor")["spec"]["podMetricsEndpoints"]
+    assert endpoint.keys() == {"port", "interval"}
+    (port,) = pod_templates(render("overlays/standalone"))[0]["spec"]["containers"][0]["ports"]
+    assert port["name"] == endpoint["port"]
+    ((_, commands),) = examples("kubernetes.md", "2. Create")
+    token = only(render("overlays/cpu"), "RayJob")["spec"]["rayClusterSpec"]["authOptions"]["secretName"]
+    assert f"-n mccr create secret generic {token} --from-literal=auth_token=" in commands
