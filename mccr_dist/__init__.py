@@ -8,7 +8,7 @@ from mccr_dist.errors import HeldBack, InputError, MccrError
 from mccr_dist.moved import MovedModules
 
 if TYPE_CHECKING:
-    from mccr_dist.api import backtest, compare, refresh, run, run_stage, tune
+    from mccr_dist.api import backtest, compare, outcomes, refresh, run, run_stage, tune
     from mccr_dist.operations.forgetting import forget
     from mccr_dist.recommender import Recommender
 
@@ -20,6 +20,7 @@ __all__ = [
     "backtest",
     "compare",
     "forget",
+    "outcomes",
     "refresh",
     "run",
     "run_stage",

@@ -173,7 +173,7 @@ def backtest(
     *,
     nights: int = 4,
     days: float = 7,
-    cuts: Sequence[int] = (),
+    cuts: Sequence[Any] = (),
     variants: Sequence[str] = (),
     others: Mapping[str, str] | None = None,
     ease: bool = True,
@@ -187,7 +187,7 @@ def backtest(
         job, progress, **settings: As for `run`.
         nights: How many nights to replay. They follow one another, and the last ends with the newest rating.
         days: How many days after a night its lists are scored on.
-        cuts: The nights as Unix times, in place of `nights`.
+        cuts: The nights, in place of `nights`. Each is a date or a time, and is read as the input's times are.
         variants: As for `compare`.
         others: By name, the URIs of lists that another system made.
         ease: Whether to fit EASE as a baseline.
@@ -210,6 +210,37 @@ def backtest(
     if page:
         page.write_bytes(render_backtest(found).encode())
     return found
+
+
+def outcomes(
+    output: str | os.PathLike[str],
+    *,
+    served: str | os.PathLike[str] | None = None,
+    planned: Mapping[str, float] | None = None,
+    progress: bool | Emit = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score the published lists on the likes that have come since, or read an A/B test.
+
+    Args:
+        output: A job's output folder.
+        served: A table of which user got which list and when.
+        planned: Each list's planned share of the users. They are equal by default.
+        progress, **settings: As for `run`. `input` is by default the run's own, and `run_id` the published run.
+
+    Returns:
+        The `outcomes` as metrics.json has them, and with `served` an `ab_test` among them.
+
+    Raises:
+        InputError: There is no such run, the ratings have no times, or `served` cannot be used.
+    """
+    from mccr_dist.research.outcomes import outcomes
+
+    where = merge(settings, {"output": output})
+    folder = _output(where)
+    source = RunFolder(folder, str(where["run_id"])) if where.get("run_id") else require_published(folder)
+    with _asking(None, where) as asked, _watching(progress, {}) as emit:
+        return outcomes(source, asked, os.fspath(served) if served else None, planned, emit)
 
 
 def _asking(

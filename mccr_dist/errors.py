@@ -5,6 +5,8 @@ class MccrError(Exception):
     """A failure that is understood well enough to report without a traceback."""
 
     exit_code = 1
+    run: object = None
+    """The folder of the run that it ended, if it ended one."""
 
 
 class InputError(MccrError):

@@ -60,18 +60,30 @@ groups:
           summary: Training of {{ $labels.pipeline }} has made no progress for 20 minutes.
           runbook_url: docs/monitoring.md#mccrtrainingstalled
 
-      # Under a split by time, single nights scatter by a tenth and more, so means over several are compared.
+      # The job compares the nights itself, so that no rule needs more history than a Prometheus keeps by default.
       - alert: MccrAccuracyDropped
-        expr: |
-          max by (pipeline) (avg_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[3d]))
-          /
-          max by (pipeline) (avg_over_time(mccr_validation_ndcg{record="last_run", system="model", cutoff="20"}[11d] offset 3d))
-          < 0.85
+        expr: max by (pipeline) (mccr_ndcg_trend_ratio{record="last_run", source="validation"}) < 0.85
         labels:
           severity: warning
         annotations:
           summary: NDCG@20 of {{ $labels.pipeline }} has for 3 days been {{ $value | humanizePercentage }} of its earlier mean.
           runbook_url: docs/monitoring.md#mccraccuracydropped
+
+      - alert: MccrOutcomesDropped
+        expr: max by (pipeline) (mccr_ndcg_trend_ratio{record="last_run", source="outcomes"}) < 0.85
+        labels:
+          severity: warning
+        annotations:
+          summary: The lists of {{ $labels.pipeline }} have for 3 days had at most {{ $value | humanizePercentage }} of their earlier NDCG@20.
+          runbook_url: docs/monitoring.md#mccroutcomesdropped
+
+      - alert: MccrListsLostToTrending
+        expr: max by (pipeline) (mccr_outcomes_ndcg_lead{record="last_run", bound="high"}) < 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The published lists of {{ $labels.pipeline }} did worse than trending, by more than chance explains.
+          runbook_url: docs/monitoring.md#mccrlistslosttotrending
 
       - alert: MccrManyRowsRejected
         expr: max by (pipeline) (mccr_input_rejected_rows{record="last_run"} / mccr_input_rows) > 0.01

@@ -126,23 +126,50 @@ tests:
               runbook_url: docs/monitoring.md#mccrtrainingstalled
       - {eval_time: 45m, alertname: MccrTrainingStalled, exp_alerts: []}
 
-  - name: accuracy dips for a night, drops for days, and recovers
-    interval: 1d
+  - name: accuracy drops on validation, then in the outcomes, and recovers
+    interval: 5m
     input_series:
-      - series: mccr_validation_ndcg{pipeline="a", record="last_run", system="model", cutoff="20"}
-        values: 0.2x4 0.15 0.25 0.2x3 0.16x3 0.2x3
-      - series: mccr_validation_ndcg{pipeline="a", record="last_run", system="popularity", cutoff="20"}
-        values: 0.1x4 0.05x13
+      - series: mccr_ndcg_trend_ratio{pipeline="a", record="last_run", source="validation"}
+        values: 0.95 0.8 1 1
+      - series: mccr_ndcg_trend_ratio{pipeline="a", record="last_run", source="outcomes"}
+        values: 1.1 1.1 0.7 0.9
     alert_rule_test:
-      - {eval_time: 5d1h, alertname: MccrAccuracyDropped, exp_alerts: []}
-      - eval_time: 13d1h
+      - {eval_time: 0m, alertname: MccrAccuracyDropped, exp_alerts: []}
+      - eval_time: 5m
         alertname: MccrAccuracyDropped
         exp_alerts:
           - exp_labels: {pipeline: a, severity: warning}
             exp_annotations:
               summary: NDCG@20 of a has for 3 days been 80% of its earlier mean.
               runbook_url: docs/monitoring.md#mccraccuracydropped
-      - {eval_time: 17d1h, alertname: MccrAccuracyDropped, exp_alerts: []}
+      - {eval_time: 10m, alertname: MccrAccuracyDropped, exp_alerts: []}
+      - {eval_time: 5m, alertname: MccrOutcomesDropped, exp_alerts: []}
+      - eval_time: 10m
+        alertname: MccrOutcomesDropped
+        exp_alerts:
+          - exp_labels: {pipeline: a, severity: warning}
+            exp_annotations:
+              summary: The lists of a have for 3 days had at most 70% of their earlier NDCG@20.
+              runbook_url: docs/monitoring.md#mccroutcomesdropped
+      - {eval_time: 15m, alertname: MccrOutcomesDropped, exp_alerts: []}
+
+  - name: the lists are level with trending, lose to it, and beat it
+    interval: 5m
+    input_series:
+      - series: mccr_outcomes_ndcg_lead{pipeline="a", record="last_run", bound="low"}
+        values: -0.02 -0.04 0.01
+      - series: mccr_outcomes_ndcg_lead{pipeline="a", record="last_run", bound="high"}
+        values: 0.01 -0.01 0.04
+    alert_rule_test:
+      - {eval_time: 0m, alertname: MccrListsLostToTrending, exp_alerts: []}
+      - eval_time: 5m
+        alertname: MccrListsLostToTrending
+        exp_alerts:
+          - exp_labels: {pipeline: a, severity: warning}
+            exp_annotations:
+              summary: The published lists of a did worse than trending, by more than chance explains.
+              runbook_url: docs/monitoring.md#mccrlistslosttotrending
+      - {eval_time: 10m, alertname: MccrListsLostToTrending, exp_alerts: []}
 
   - name: the export stands still for a night
     interval: 5m

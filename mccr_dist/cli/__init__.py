@@ -10,6 +10,8 @@ import typer
 
 from mccr_dist.cli import experiments, jobs, outputs, synthetic
 from mccr_dist.cli.inspect import inspect
+from mccr_dist.cli.outcomes import outcomes
+from mccr_dist.cli.results import JobCommand
 from mccr_dist.cli.serve import serve
 from mccr_dist.cli.submit import submit
 from mccr_dist.errors import InputError, MccrError
@@ -28,8 +30,8 @@ def _top(version: Annotated[bool, typer.Option("--version", help="Print the vers
 
 
 for _name in jobs.COMMANDS:
-    app.command(_name, help=jobs.COMMANDS[_name])(jobs.job_command)
-_OF_OUTPUTS = (outputs.show, outputs.runs, outputs.rollback, outputs.forget)
+    app.command(_name, help=jobs.COMMANDS[_name], cls=JobCommand)(jobs.job_command)
+_OF_OUTPUTS = (outputs.show, outputs.runs, outcomes, outputs.rollback, outputs.forget)
 for _command in (inspect, synthetic.demo, synthetic.synth, *_OF_OUTPUTS, serve, submit):
     app.command()(_command)
 for _experiment in experiments.COMMANDS:

@@ -1,10 +1,13 @@
 """`run`, `refresh` and the single stages, which all take the same options."""
 
+import sys
+from contextlib import nullcontext, redirect_stdout
 from typing import Any, cast
 
 import typer
 
 from mccr_dist.cli import options
+from mccr_dist.cli.results import print_failure, print_success
 from mccr_dist.cli.tables import print_result
 from mccr_dist.monitoring.events import StageName
 
@@ -31,14 +34,23 @@ def job_command(
     run_id: options.RunId = None,
     force: options.Force = False,
     pairs: options.Set = None,
+    as_json: options.Json = False,
 ) -> None:
     from mccr_dist import api
 
     flags: dict[str, Any] = {"input": input, "output": output, "top_n": top_n, "workers": workers, "engine": engine}
-    given = options.overrides(pairs, **flags, items=items, address=address, run_id=run_id, force=force)
-    settings, name = options.settings(job, given), context.info_name
-    if name in ("run", "refresh"):
-        result = (api.run if name == "run" else api.refresh)(settings)
-    else:
-        result = api.run_stage(cast(StageName, name), settings)
-    print_result(result, published=name in ("run", "refresh", "recommend"))
+    name = context.info_name
+    try:
+        # A library's or a worker's prints must not mix with the object.
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            given = options.overrides(pairs, **flags, items=items, address=address, run_id=run_id, force=force)
+            settings = options.settings(job, given)
+            if name in ("run", "refresh"):
+                result = (api.run if name == "run" else api.refresh)(settings)
+            else:
+                result = api.run_stage(cast(StageName, name), settings)
+    except BaseException as error:
+        if as_json:
+            print_failure(error)
+        raise
+    (print_success if as_json else print_result)(result, published=name in ("run", "refresh", "recommend"))

@@ -7,6 +7,15 @@ if TYPE_CHECKING:
     from mccr_dist.pipeline.driver import RunResult
 
 FIGURES = ("hr@20", "recall@20", "ndcg@20", "hr@50", "recall@50", "ndcg@50", "arp@20", "coverage@20")
+MEASURES = (
+    "HR is the share of users who liked an item in their list, and recall the share of their likes that it held. "
+    "NDCG also rewards placing them high."
+)
+EXPOSURE = "ARP is a listed item's mean number of ratings, and coverage the share of items that are in any list."
+
+
+def interval(difference: Sequence[float]) -> str:
+    return "{:+.4f} ({:+.4f} to {:+.4f})".format(*difference)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -29,6 +38,9 @@ def print_result(result: "RunResult", published: bool) -> None:
         print(f"On {validation['users']:,} validation users:")
         systems = validation["systems"].items()
         print_table(["", *FIGURES], ([name, *(figures[key] for key in FIGURES)] for name, figures in systems))
+        print(MEASURES, EXPOSURE, sep="\n")
+    if (outcomes := result.metrics.get("outcomes")) and outcomes["run"]:
+        print(outcomes["summary"])
     if published:
         print(f"Published run {result.run_id}: {result.metrics['lists']['users']:,} users' lists in {result.topn}")
         print(f"Report: {result.topn.removesuffix('topn')}report.html")

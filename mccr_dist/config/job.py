@@ -16,7 +16,7 @@ from mccr_dist.config.serving import EvaluationSettings, ListSettings, SimilarSe
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.training import CheckpointSettings, TrainSettings
 
-RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+RUN_ID_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._:+~-]{0,99}$"
 ListName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 StageName = Literal["prepare", "train", "evaluate", "recommend", "publish"]
 Outcome = Literal["published", "held_back", "bad_input", "stopped", "failed"]
@@ -72,6 +72,27 @@ class Evaluated:
 
 
 @dataclass(frozen=True)
+class OutcomesMeasured:
+    """How the published lists did on the likes since. With too few `users` there are no `figures` and no `lead`.
+
+    `figures` are by system and name, as in `Evaluated`. `lead` is the 95% interval of the main list's NDCG@20 less
+    trending's. `trends` hold the last days' NDCG@20 as a share of the earlier days', for `validation` and `outcomes`.
+    """
+
+    users: int
+    figures: dict[str, dict[str, float]]
+    lead: list[float]
+    trends: dict[str, float]
+
+    @classmethod
+    def of(cls, outcomes: dict[str, Any]) -> "OutcomesMeasured":
+        if not outcomes["enough"]:
+            return cls(outcomes["users"], {}, [], outcomes["trends"])
+        lead = outcomes["against_trending"]["published"][1:]
+        return cls(outcomes["users"], outcomes["systems"], lead, outcomes["trends"])
+
+
+@dataclass(frozen=True)
 class UsersScored:
     """Running totals of the recommend stage."""
 
@@ -113,6 +134,7 @@ Event = (
     | CheckpointWritten
     | Restarted
     | Evaluated
+    | OutcomesMeasured
     | UsersScored
     | Checked
     | RunFinished

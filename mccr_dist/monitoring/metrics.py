@@ -40,6 +40,12 @@ GAUGES: dict[str, tuple[str, tuple[str, ...]]] = {
     "mccr_validation_top_ndcg": ("Final NDCG on the top ratings among the validation rows.", ("system", "cutoff")),
     "mccr_validation_hit_rating": ("Mean validation rating of the listed items.", ("system", "cutoff")),
     "mccr_validation_rmse": ("Root mean squared error of a column's predicted ratings.", ("system", "column")),
+    "mccr_outcomes_users": ("Users of the published lists who have liked something new since.", ()),
+    "mccr_outcomes_ndcg": ("NDCG of the published lists on the likes since.", ("system", "cutoff")),
+    "mccr_outcomes_recall": ("Recall of the published lists on the likes since.", ("system", "cutoff")),
+    "mccr_outcomes_hit_ratio": ("Share of those users who liked an item in their list.", ("system", "cutoff")),
+    "mccr_outcomes_ndcg_lead": ("The 95% interval of the published lists' NDCG@20 less trending's.", ("bound",)),
+    "mccr_ndcg_trend_ratio": ("NDCG@20 of the last 3 days, as a share of that of the 11 before.", ("source",)),
     "mccr_recommend_users": ("Users to score.", ()),
     "mccr_recommend_scored_users": ("Users scored so far.", ()),
     "mccr_recommend_fallback_ratio": ("Share of the scored users whose list is the fallback.", ()),
@@ -55,6 +61,7 @@ _FIGURES = {
     "hit_rating": "mccr_validation_hit_rating",
     "coverage": "mccr_validation_coverage_ratio",
 }
+_OUTCOMES = {"ndcg": "mccr_outcomes_ndcg", "recall": "mccr_outcomes_recall", "hr": "mccr_outcomes_hit_ratio"}
 
 
 class RunMetrics:
@@ -118,10 +125,17 @@ class RunMetrics:
             case events.Restarted(component):
                 self._restarts.labels(self._pipeline, component).inc()
             case events.Evaluated(systems, rmse):
-                self._figures(systems)
+                self._figures(systems, _FIGURES)
                 for column, errors in rmse.items():
                     for system in ("model", "baseline"):
                         self._set("mccr_validation_rmse", errors[system], system, column)
+            case events.OutcomesMeasured(users, systems, lead, trends):
+                self._set("mccr_outcomes_users", users)
+                self._figures(systems, _OUTCOMES)
+                for bound, value in zip(("low", "high"), lead, strict=False):
+                    self._set("mccr_outcomes_ndcg_lead", value, bound)
+                for source, ratio in trends.items():
+                    self._set("mccr_ndcg_trend_ratio", ratio, source)
             case events.UsersScored(users, fallback, total):
                 self._set("mccr_recommend_users", total)
                 self._set("mccr_recommend_scored_users", users)
@@ -149,9 +163,9 @@ class RunMetrics:
         for term, loss in step.losses.items():
             self._set("mccr_train_loss", loss, step.rank, term)
 
-    def _figures(self, figures: dict[str, dict[str, float]]) -> None:
+    def _figures(self, figures: dict[str, dict[str, float]], gauges: dict[str, str]) -> None:
         for system, values in figures.items():
             for key, value in values.items():
                 figure, _, cutoff = key.partition("@")
-                if figure in _FIGURES:
-                    self._set(_FIGURES[figure], value, system, cutoff)
+                if figure in gauges:
+                    self._set(gauges[figure], value, system, cutoff)

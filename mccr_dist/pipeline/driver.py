@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.engines.start import open_engine
-from mccr_dist.errors import DamagedFile, HeldBack, InputError, RunTaken, Stopped
+from mccr_dist.errors import DamagedFile, HeldBack, InputError, MccrError, RunTaken, Stopped
 from mccr_dist.monitoring import events
 from mccr_dist.monitoring.events import Emit, Outcome
 from mccr_dist.monitoring.prometheus import exporter
@@ -65,7 +65,10 @@ def execute(job: Job, emit: Emit, stages: Sequence[Stage] = STAGES, refreshes: s
         except BaseException as error:
             both(events.RunFinished(_OUTCOMES.get(type(error), "failed")))
             if isinstance(error, Stopped):
-                raise Stopped(f"{error} To resume, repeat the command with --run-id {job.run_id}.") from error
+                error.args = (f"{error} To resume, repeat the command with --run-id {job.run_id}.",)
+            if isinstance(error, MccrError):
+                with suppress(InputError):
+                    error.run = RunFolder(run_state.output_of(job), str(job.run_id))
             raise
         if PUBLISH in stages:
             both(events.RunFinished("published", publishing.published_time(run_state.output_of(job))))
@@ -196,6 +199,8 @@ def _announce(job: Job, run: RunFolder, stage: Stage, seconds: float, ran: bool,
         emit(events.RowsRead(*(metrics["input"][name] for name in ("rows", "rejected", "duplicates"))))
     elif stage == EVALUATE:
         emit(events.Evaluated(metrics["validation"]["systems"], metrics["validation"].get("rmse", {})))
+        if found := metrics.get("outcomes"):
+            emit(events.OutcomesMeasured.of(found))
     elif stage == RECOMMEND and not ran:
         emit(events.UsersScored(*(metrics["lists"][name] for name in ("users", "fallback", "users"))))
     emit(events.StageFinished(stage.name, metrics["seconds"].get(stage.name, seconds)))

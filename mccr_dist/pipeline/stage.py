@@ -54,6 +54,7 @@ def _training_metrics(model: Json) -> Json:
         "steps": notes["phase_start"],
         "refit_steps": notes["step"] - notes["phase_start"],
         **{f"{name}_weight": weight for name, weight in stored_blend(model).items()},
+        "first_eligible": notes.get("first_eligible", 0),
         "item_item_drift": notes.get("item_item_drift", 0),
     }
     return {"training": training | {name: notes.get(name) for name in kept}}
@@ -79,7 +80,7 @@ EVALUATE = Stage(
     ("evaluation", "named_lists", *(f"lists.{key}" for key in DIALS)),
     r"evaluation\.json",
     "evaluation.json",
-    lambda evaluation: {"validation": evaluation},
+    lambda evaluation: {"outcomes": evaluation.pop("outcomes", None), "validation": evaluation},
 )
 RECOMMEND = Stage(
     "recommend",

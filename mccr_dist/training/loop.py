@@ -131,7 +131,7 @@ class Trainer:
             else:
                 self.learner.return_to_best()
             steps = progress.phase_end - progress.step
-            self._announce(Notice(f"the model of step {progress.best_step} is best; refitting for {steps} steps"))
+            self._announce(Notice(f"{progress.verdict}; refitting for {steps} steps"))
 
     def _accuracy(self, feed: Feed) -> tuple[float, float] | None:
         """Recall@20 and NDCG@20, the same on every rank; None where nobody likes a validation item."""

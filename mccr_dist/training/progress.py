@@ -50,6 +50,13 @@ class Progress:
     def finished(self) -> bool:
         return self.refitting and self.step >= self.phase_end
 
+    @property
+    def verdict(self) -> str:
+        """Which model is kept, and why not an earlier one that may have scored higher."""
+        warm_up = f" (steps before {self.first_eligible} are a warm-up, and do not count)"
+        passed_over = any(point["step"] < self.first_eligible for point in self.curve)
+        return f"the model of step {self.best_step} is best{warm_up * passed_over}"
+
     def sync_is_due(self, settings: TrainSettings) -> bool:
         """Whether to validate and checkpoint now."""
         if self.step >= self.phase_end:

@@ -38,6 +38,11 @@ def test_every_alert_links_to_what_to_do():
         assert f"\n### {rule['alert']}\n" in read("docs/monitoring.md")
 
 
+def test_no_alert_reads_further_back_than_the_prometheus_operators_default_retention_of_a_day():
+    (group,) = yaml.safe_load(read("cluster/prometheus/alerts.yml"))["groups"]
+    assert [rule["alert"] for rule in group["rules"] if re.search(r"\d[dwy]\b|\d\dh\b", rule["expr"])] == []
+
+
 def test_the_prometheus_rule_is_the_tested_file():
     rules = yaml.safe_load(read("k8s/monitoring/prometheusrule.yaml"))["spec"]
     assert rules == yaml.safe_load(read("cluster/prometheus/alerts.yml")), "run k8s/monitoring/update-rules.sh"

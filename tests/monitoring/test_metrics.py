@@ -40,6 +40,10 @@ def value(metrics, name, **labels):
         ("mccr_validation_ndcg", {"system": "popularity", "cutoff": "20"}, 0.05),
         ("mccr_validation_arp", {"system": "model", "cutoff": "20"}, 31),
         ("mccr_validation_coverage_ratio", {"system": "model", "cutoff": "20"}, 0.4),
+        ("mccr_outcomes_ndcg", {"system": "trending", "cutoff": "20"}, 0.09),
+        ("mccr_outcomes_hit_ratio", {"system": "published", "cutoff": "20"}, 0.2),
+        ("mccr_outcomes_ndcg_lead", {"bound": "high"}, -0.01),
+        ("mccr_ndcg_trend_ratio", {"source": "validation"}, 0.8),
         ("mccr_recommend_scored_users", {}, 80),
         ("mccr_recommend_fallback_ratio", {}, 0.25),
         ("mccr_check_failed", {"check": "input_size"}, 1),
@@ -72,6 +76,8 @@ def test_a_whole_run_sets_every_metric_with_bounded_labels():
         "check",
         "outcome",
         "component",
+        "bound",
+        "source",
     }
 
 

@@ -23,6 +23,12 @@ EVENTS = [
         },
         {"aroma": {"model": 0.5, "baseline": 0.6, "ratings": 70}},
     ),
+    events.OutcomesMeasured(
+        70,
+        {"published": {"ndcg@20": 0.06, "recall@20": 0.1, "hr@20": 0.2, "users": 70}, "trending": {"ndcg@20": 0.09}},
+        [-0.05, -0.01],
+        {"validation": 0.8, "outcomes": 0.7},
+    ),
     events.UsersScored(users=80, fallback=20, total=100),
     events.Checked({"valid_lists": True, "input_size": False}, {"input_size": (0.5, 0.2)}),
     events.RunFinished("published"),

@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import yaml
@@ -5,8 +6,8 @@ import yaml
 from mccr_dist.config.monitoring import MonitoringSettings
 from mccr_dist.monitoring.prometheus import exporter
 from tests.monitoring.whole_run import EVENTS, scrape
-from tests.services.prometheus import SHIPPED
-from tests.services.servers import free_port, program
+from tests.services.prometheus import SHIPPED, Prometheus
+from tests.services.servers import ROOT, free_port, program, wait_for
 
 
 def promtool(*arguments, text=None):
@@ -36,3 +37,19 @@ def test_the_metrics_follow_the_naming_conventions():
         for event in EVENTS:
             emit(event)
         assert promtool("check", "metrics", text=scrape(port)) == (0, "")
+
+
+def test_a_prometheus_with_no_history_alerts_on_the_nights_and_fills_their_panels(pushgateway, tmp_path):
+    with exporter(MonitoringSettings(pipeline="nights", pushgateway=pushgateway.url)) as emit:
+        for event in EVENTS:
+            emit(event)
+    (tmp_path / "token").write_text("unused")
+    targets = {"mccr-live": [], "mccr-pushgateway": [pushgateway.address], "ray": []}
+    with Prometheus(tmp_path, targets, tmp_path / "token") as prometheus:
+        wait_for(lambda: len(prometheus.now('ALERTS{pipeline="nights"}')) >= 3, "the alerts")
+        firing = {each["metric"]["alertname"] for each in prometheus.now('ALERTS{pipeline="nights"}')}
+        assert firing == {"MccrAccuracyDropped", "MccrOutcomesDropped", "MccrListsLostToTrending"}
+        panels = json.loads((ROOT / "cluster/grafana/dashboard.json").read_text())["panels"]
+        queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+        queries = [query.replace("$pipeline", "nights") for query in queries if "outcomes" in query or "trend" in query]
+        assert len(queries) == 4 and all(map(prometheus.now, queries))

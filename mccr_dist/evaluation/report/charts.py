@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 
 Point = tuple[float, float]
 _MOST_MARKERS = 30
@@ -72,6 +73,29 @@ def lines(series: Mapping[str, Sequence[Point]], marked: float | None = None, ax
         [(down(value), f"{value:.{digits}f}") for value in y_ticks],
         None if marked is None else across(marked),
         axis,
+    )
+
+
+def dated_lines(series: Mapping[str, Sequence[Point]]) -> Lines | None:
+    """Values by Unix time. The first and the last day are named, and the one nearest to the middle if there is room."""
+    if not (chart := lines(series, axis="date")):
+        return None
+    drawn = [points for points in series.values() if points]
+    times = sorted({time for points in drawn for time, _ in points})
+    first, last = times[0], times[-1]
+
+    def across(time: float) -> float:
+        return round(100 * (time - first) / (last - first), 2) if last > first else 50
+
+    middle = min(times, key=lambda time: abs(across(time) - 50))
+    named = sorted({first, last, *[middle] * (abs(across(middle) - 50) < 20)})
+    return replace(
+        chart,
+        lines=[
+            [(across(time), y) for (time, _), (_, y) in zip(points, line, strict=True)]
+            for points, line in zip(drawn, chart.lines, strict=True)
+        ],
+        x_ticks=[(across(time), f"{datetime.fromtimestamp(time, UTC):%Y-%m-%d}") for time in named],
     )
 
 

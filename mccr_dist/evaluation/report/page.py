@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from mccr_dist.evaluation.checks import Metrics
-from mccr_dist.evaluation.report.charts import Bars, Lines, bars, lines
+from mccr_dist.evaluation.report.charts import Bars, Lines, bars, dated_lines, lines
 
 SYSTEMS = {
     "model": "This model",
@@ -20,6 +20,7 @@ SYSTEMS = {
 _GROUPS = ("Most rated", "Often rated", "Less rated", "Long tail")
 _LOSSES = {"overall": "Overall", "criteria": "Criteria", "contrastive": "Contrastive"}
 _LONGEST_TEXT = 160
+_COLOURS = 6
 # Controls, lone surrogates, and the marks that reverse the text after them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -66,6 +67,7 @@ def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
         systems={label: systems[name] for name, label in SYSTEMS.items() if name in systems},
         charts=_charts(metrics),
         examples=examples,
+        outcomes=metrics.get("outcomes"),
         bar="trending" if "trending" in systems else "popularity",
     )
 
@@ -87,6 +89,7 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
         return bars(legend, rows, text) if any(rows.values()) else None
 
     return {
+        "nights": _nights((metrics.get("outcomes") or {}).get("nights", [])),
         "accuracy": unless_empty(
             [SYSTEMS[name] for name in shown],
             {label: [systems[name][key] for name in shown] for label, key in accuracy.items()},
@@ -133,6 +136,13 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
         ),
         "stages": bars(["Time"], {stage: [took] for stage, took in metrics["seconds"].items()}, "{:,.1f} s"),
     }
+
+
+def _nights(nights: list[dict[str, Any]]) -> Lines | None:
+    """The published lists and trending, and as many of the last night's named lists as there are colours for."""
+    scored = [(night["time"], night["ndcg@20"]) for night in nights if "ndcg@20" in night]
+    names = list(dict.fromkeys(["published", "trending", *(scored[-1][1] if scored else ())]))[:_COLOURS]
+    return dated_lines({name: [(time, ndcg[name]) for time, ndcg in scored if name in ndcg] for name in names})
 
 
 def _counted(count: int, noun: str) -> str:

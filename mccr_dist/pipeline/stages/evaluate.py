@@ -12,6 +12,7 @@ from mccr_dist.models.predicted_ratings import validation_errors
 from mccr_dist.models.rankers import plain_ranker, trending_likes, with_dials
 from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.pipeline.context import Context
+from mccr_dist.pipeline.stages.outcomes import tonights_outcomes
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import OffsetScorer
 from mccr_dist.store.formats import write_manifest
@@ -58,6 +59,7 @@ def evaluate(context: Context) -> None:
         },
         "rmse": validation_errors(ratings, data) if isinstance(ratings, RatingModel) else {},
     }
+    evaluation["outcomes"] = tonights_outcomes(context, evaluation)
     write_manifest(context.run / "evaluation.json", evaluation | {"seconds": time.perf_counter() - started})
 
 

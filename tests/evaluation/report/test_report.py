@@ -39,7 +39,14 @@ def test_the_report_shows_the_runs_own_figures(hostile_run):
     groups = metrics["lists"]["popularity_groups"]
     assert f"({groups['items'][3]} items) {groups['lists'][3]:.1%} {groups['data'][3]:.1%}" in text
     assert f"Ratings kept 900 training {metrics['input']['training']}" in text
-    assert "No check failed" in text
+    assert "No check failed" in text and "No lists were published before this run" in text
+
+
+def test_the_report_and_the_log_name_the_same_best_step_and_say_why_earlier_ones_do_not_count(tmp_path):
+    seen = []
+    result = mccr_dist.run(helpers.settings_for(tmp_path, helpers.synthetic()), progress=seen.append)
+    assert "the model of step 4 is best (steps before 4 are a warm-up" in str(seen)
+    assert "step 4, at the dashed line, is best. Steps before 4 are a warm-up" in text_of(page_of(result))
 
 
 def test_examples_hold_the_users_own_ratings_and_lists(hostile_run):

@@ -1,0 +1,1 @@
+"""Outcomes: how stored lists did on the likes that came after they were made."""
