@@ -2,13 +2,12 @@
 
 import json
 from dataclasses import asdict
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from mccr_dist.cli import options
-from mccr_dist.cli.tables import print_table
+from mccr_dist.cli.tables import EXPOSURE, MEASURES, interval, print_table
 from mccr_dist.errors import InputError, MccrError
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 _DIGITS = {"recall@20": 4, "ndcg@20": 4, "recall@50": 4, "ndcg@50": 4, "arp@20": 1, "coverage@20": 3}
 _VARIANT = "A preset, a comparator, an ablation or key=value; or several, joined by commas. May be repeated."
-_CUT = "A night to replay, as a date or Unix seconds, in place of --nights. May be repeated."
+_CUT = "A night to replay, as a date or a time like the input's, in place of --nights. May be repeated."
 
 Scratch = Annotated[
     str | None, typer.Option("--output", metavar="URI", help="Where to keep scratch files; needed on a cluster.")
@@ -47,6 +46,7 @@ def compare(
         spread = f"; mean ± standard deviation over {seeds} seeds" if seeds > 1 else ""
         print(f"On {found.users:,} validation users of one {found.split['kind']} split{spread}:")
         print_table(["", *_DIGITS, "seconds"], map(_cells, found.rows))
+        print(EXPOSURE)
     if failures := [f"{row.name}: {row.errors[0]}" for row in found.rows if row.errors]:
         raise MccrError(f"Some runs failed, and the figures leave them out. {' '.join(failures)}")
 
@@ -120,34 +120,24 @@ def backtest(
     settings = options.settings(
         job, options.overrides(pairs, input=input, items=items, output=output, engine=engine, address=address)
     )
-    times = [_unix_time(cut) for cut in cuts or ()]
-    found = api.backtest(
-        settings, nights=nights, days=days, cuts=times, variants=variants or (), others=others, ease=ease, report=report
-    )
+    chosen: dict[str, Any] = {"nights": nights, "days": days, "cuts": cuts or (), "variants": variants or ()}
+    found = api.backtest(settings, **chosen, others=others, ease=ease, report=report)
     if as_json:
-        print(json.dumps(asdict(found), ensure_ascii=False))
+        print(json.dumps(asdict(found) | {"summary": " ".join(found.sentences)}, ensure_ascii=False))
         return
     print(f"On {found.cases:,} cases of {len(found.nights)} nights from {found.nights[0].date}, with 95% intervals:")
     rows = (
         [
             system.name,
             *("{:.4f} ({:.4f} to {:.4f})".format(mean, *system.interval[name]) for name, mean in system.mean.items()),
-            "{:+.4f} ({:+.4f} to {:+.4f})".format(*system.against_job),
+            interval(system.against_job),
         ]
         for system in found.systems
     )
     print_table(["", *found.systems[0].mean, "ndcg@20 less the job's"], rows)
+    print(MEASURES)
     print(f"Report: {report}")
-
-
-def _unix_time(text: str) -> int:
-    try:
-        when = (
-            datetime.fromtimestamp(int(text), UTC) if text.isdigit() and len(text) > 8 else datetime.fromisoformat(text)
-        )
-    except (ValueError, OverflowError, OSError):
-        raise InputError(f"--cut {text} is no time. Give a date such as 2025-03-01, or Unix seconds.") from None
-    return int(when.replace(tzinfo=when.tzinfo or UTC).timestamp())
+    print(*found.sentences)
 
 
 COMMANDS = (compare, tune, backtest)
