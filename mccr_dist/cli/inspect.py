@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from mccr_dist.cli.options import Items
 from mccr_dist.errors import InputError
 
 
@@ -23,23 +24,36 @@ def inspect(
     write_job: Annotated[
         Path | None, typer.Option(metavar="JOB.yaml", help="Write a starter job file that reads the input this way.")
     ] = None,
+    items: Items = None,
 ) -> None:
-    """Show how ratings will be read: format, columns, scales, counts and warnings."""
+    """Show how ratings and a catalogue will be read: format, columns, scales, counts and warnings."""
     _keep_pandas_out()
     from mccr_dist.config.loading import load_job, parse_overrides
-    from mccr_dist.ratings import read_item_names, read_ratings, starter_job
+    from mccr_dist.ratings import open_catalogue, plan_read, read_item_names, read_ratings, starter_job
     from mccr_dist.store import Location, list_inputs
 
-    job = load_job(job_file, parse_overrides(settings or []) | ({"input": uri} if uri else {}))
+    named = {key: value for key, value in (("input.uri", uri), ("items.uri", items)) if value}
+    job = load_job(job_file, parse_overrides(settings or []) | named)
     if not job.input.uri:
         raise InputError("No ratings are named. Give a file, a folder or a glob, or --job with a job file.")
     files = list_inputs(Location.of(job.input.uri, job.storage))
-    ratings = read_ratings(files, job.input, needs_time=job.split.kind in ("time", "last"), check=False)
-    summary = ratings.summary(read_item_names(job.input, job.storage))
-    typer.echo(json.dumps(summary, indent=1) if as_json else "\n".join(_lines(summary)))
+    sheet, reading, starter = None, job.input, None
+    if job.items.uri:
+        sheet, reading = open_catalogue(Location.of(job.items.uri, job.storage), plan_read(files, job.input))
+    ratings = read_ratings(files, reading, needs_time=job.split.kind in ("time", "last"), check=False)
+    summary = ratings.summary(read_item_names(job.input, job.storage, ratings.plan))
+    try:
+        if sheet:
+            from mccr_dist.cli.inspect_items import with_catalogue
+
+            summary = with_catalogue(summary, ratings, sheet, job)
+            columns = {role: summary["catalogue"][role] or "none" for role in ("item", "name")}
+            starter = job.items.model_dump(mode="json", exclude_defaults=True) | {"columns": columns}
+    finally:  # the ratings are shown also where the catalogue is refused
+        typer.echo(json.dumps(summary, indent=1) if as_json else "\n".join(_lines(summary)))
     ratings.check()
     if write_job:
-        _write_new(write_job, starter_job(ratings.plan, ratings.scales, job.storage))
+        _write_new(write_job, starter_job(ratings.plan, ratings.scales, job.storage, starter))
         typer.echo(f"Wrote {write_job}. Next: mccr run {write_job}", err=True)
 
 
@@ -68,10 +82,15 @@ def _write_new(path: Path, text: str) -> None:
         raise InputError(f"{path} cannot be written ({error.strerror}). Give --write-job a new file.") from error
 
 
-def _lines(summary: dict[str, Any]) -> Iterator[str]:
+def _format(summary: dict[str, Any]) -> list[Any]:
     about = [summary["format"], summary["compression"], summary["encoding"]]
     if "delimiter" in summary:
         about += [f"delimiter {summary['delimiter']!r}", None if summary["header"] else "no header"]
+    return about
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    about = _format(summary)
     about += [summary["layout"] and f"{summary['layout']} layout", summary["files"] > 1 and f"{summary['files']} files"]
     columns = summary["columns"]
     counts = ", ".join(f"{summary[key]:,} {key}" for key in ("duplicates", "rejected", "dropped"))
@@ -107,6 +126,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
             for view, scale in summary["scales"].items()
         ]
     )
+    if "catalogue" in summary:
+        yield from _catalogue_lines(summary["catalogue"], summary["items"])
     if summary["rejected"] or summary["warnings"]:
         yield ""
     for reject in summary["first_rejects"]:
@@ -115,6 +136,24 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"... and {more:,} more"
     for warning in summary["warnings"]:
         yield f"Warning: {warning}"
+
+
+def _catalogue_lines(found: dict[str, Any], rated: int) -> Iterator[str]:
+    yield ""
+    yield from _aligned(
+        [
+            ("Catalogue", f"{', '.join(filter(None, _format(found)))}, {found['items']:,} items"),
+            ("Covers", f"{found['covered']:,} of the {rated:,} rated items ({found['coverage']:.1%})"),
+        ]
+    )
+    yield ""
+    yield from _aligned(
+        [("Column", "Use", "Items", "Values", "Such as")]
+        + [
+            (one["column"], one["use"], f"{one['items']:,}", f"{one['values']:,}", ", ".join(map(repr, one["samples"])))
+            for one in found["columns"]
+        ]
+    )
 
 
 def _aligned(rows: list[tuple[str, ...]]) -> Iterator[str]:

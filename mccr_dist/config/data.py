@@ -5,8 +5,18 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from mccr_dist.config.base import Earlier, Section
+from mccr_dist.config.input import Column
 
 Threshold = float | Literal["middle", "median", "user_mean"]
+
+
+class ItemColumnSettings(Section):
+    """Each is a name, or a position from 1."""
+
+    item: Annotated[Column | None, Earlier(None)] = None
+    """The catalogue's column of ids. By default the one whose values are the rated items."""
+    name: Annotated[Column | None, Earlier(None)] = None
+    """Its column of names, or `none`. Recognised by default."""
 
 
 class ItemSettings(Section):
@@ -14,6 +24,8 @@ class ItemSettings(Section):
 
     uri: Annotated[str | None, Earlier(None)] = None
     """The catalogue: a file with an item id, a name and any further columns. `items: URI` is short for this key."""
+    columns: ItemColumnSettings = ItemColumnSettings()
+    """Which column holds what."""
     categories: Annotated[list[str] | None, Earlier(None)] = None
     """The columns whose values feed an item's vector. By default all that hold text; `[]` uses none."""
 

@@ -1,6 +1,7 @@
 """The catalogue's columns, as the sets of values that each item has."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ MOST_CATEGORIES = 8
 LEAST_MEMBERS = 3
 _TRUTHS = {True: ("true", "t", "yes", "y", "1"), False: ("false", "f", "no", "n", "0")}
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_DECIMAL_COMMA = r"^([-+]?\d+),(\d{1,2}|\d{4,})$"  # 1,299 may be a thousand
 
 
 @dataclass(frozen=True)
@@ -29,45 +31,58 @@ class Values:
 
     @classmethod
     def of(cls, catalogue: pa.Table, column: str) -> "Values":
-        """A cell may hold several values, as a list or as in `Action|Drama`."""
-        cells = catalogue[column].combine_chunks()
+        """A cell may hold a list, or `Action|Drama` as earlier releases stored it. Letter case makes no new value."""
+        cells = catalogue[column_named(column, catalogue.column_names) or column].combine_chunks()
         try:
             if not (pa.types.is_list(cells.type) or pa.types.is_large_list(cells.type)):
-                cells = pc.split_pattern(cells.cast(pa.string()), SEPARATOR)
-            texts = pc.utf8_trim_whitespace(pc.list_flatten(cells).cast(pa.string()))
+                cells = pc.if_else(pc.is_nan(cells), None, cells) if pa.types.is_floating(cells.type) else cells
+                cells = pc.split_pattern(cells.cast(pa.large_string()), SEPARATOR)
+            texts = pc.utf8_trim_whitespace(pc.list_flatten(cells).cast(pa.large_string()))
         except pa.ArrowException as error:
             raise InputError(f"The catalogue's column {column} holds {cells.type}, not plain values.") from error
         filled = pc.fill_null(pc.not_equal(texts, ""), False)
-        items, coded = pc.list_parent_indices(cells).filter(filled).to_numpy(), texts.filter(filled).dictionary_encode()
-        shape = len(catalogue), len(coded.dictionary)
-        members = scipy.sparse.csr_matrix((np.ones(len(items), bool), (items, coded.indices.to_numpy())), shape)
-        return cls(coded.dictionary.to_pylist(), members)
+        items, texts = pc.list_parent_indices(cells).filter(filled).to_numpy(), texts.filter(filled)
+        codes = pc.utf8_lower(texts).dictionary_encode().indices.to_numpy()
+        names = texts.take(np.unique(codes, return_index=True)[1]).to_pylist()
+        shape = len(catalogue), len(names)
+        return cls(names, scipy.sparse.csr_matrix((np.ones(len(items), bool), (items, codes)), shape))
 
     def matching(self, wanted: bool | float | str) -> np.ndarray:
         """[values]: which of them spell a job's value, since a text file has no types."""
-        texts = pa.array(self.names, pa.string())
-        if isinstance(wanted, bool):
-            return pc.is_in(pc.utf8_lower(texts), pa.array(_TRUTHS[wanted])).to_numpy(zero_copy_only=False)
-        if isinstance(wanted, str):
-            return pc.equal(texts, wanted).to_numpy(zero_copy_only=False)
+        texts = pc.utf8_lower(pa.array(self.names, pa.large_string()))
+        if isinstance(wanted, bool | str):
+            spellings = pa.array(_TRUTHS[wanted] if isinstance(wanted, bool) else [wanted], texts.type)
+            return pc.is_in(texts, pc.utf8_lower(spellings)).to_numpy(zero_copy_only=False)
+        texts = pc.replace_substring_regex(texts, _DECIMAL_COMMA, r"\1.\2")
         numbers = pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())
         return numbers.to_numpy(zero_copy_only=False) == wanted
 
 
+def column_named(name: str, known: Sequence[str]) -> str | None:
+    """The column of that name, or else the one that differs only in letter case, separators or RecBole's type."""
+
+    def plain(name: str) -> str:
+        return re.sub(r":(token|float)(_seq)?$|[\W_]", "", name.casefold())
+
+    return name if name in known else next((one for one in known if plain(one) == plain(name)), None)
+
+
 def require_columns(named: Iterable[str], known: Sequence[str], key: str) -> None:
     for name in named:
-        if name not in known:
+        if column_named(name, known) is None:
             hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise InputError(f"{key} names {name}, but the catalogue has only {', '.join(known)}.{hint}")
 
 
-def categories_of(catalogue: pa.Table, chosen: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
-    """The categories' names, and each item's [items, k], counted from 1 and padded with 0.
+def category_columns(catalogue: pa.Table, chosen: Sequence[str] | None) -> Sequence[str]:
+    """By default the columns of text. Numbers and flags, such as a price or being in stock, are no kinds."""
+    return [name for name in catalogue.column_names if _is_text(catalogue, name)] if chosen is None else chosen
 
-    By default they come from the columns of text. Numbers and flags, such as a price or being in stock, are no kinds.
-    """
+
+def categories_of(catalogue: pa.Table, chosen: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+    """The categories' names, and each item's [items, k], counted from 1 and padded with 0."""
     names, parts = [], []
-    for column in [name for name in catalogue.column_names if _is_text(catalogue, name)] if chosen is None else chosen:
+    for column in category_columns(catalogue, chosen):
         values = Values.of(catalogue, column)
         kept = np.flatnonzero(values.members.getnnz(axis=0) >= LEAST_MEMBERS)
         names += [f"{column}={values.names[index]}" for index in kept]
@@ -84,6 +99,6 @@ def _is_text(catalogue: pa.Table, column: str) -> bool:
     kind = getattr(kind, "value_type", kind)
     if column in (columns.ITEM, columns.ITEM_NAME) or kind not in (pa.string(), pa.large_string(), pa.string_view()):
         return False
-    names = pc.utf8_lower(pa.array(Values.of(catalogue, column).names, pa.string()))
+    names = pc.utf8_lower(pa.array(Values.of(catalogue, column).names, pa.large_string()))
     flags = pc.is_in(names, pa.array(_TRUTHS[True] + _TRUTHS[False]))
-    return pc.all(pc.or_(flags, pc.match_substring_regex(names, _NUMBER))).as_py() is False
+    return pc.all(pc.or_(flags, pc.match_substring_regex(names, f"{_NUMBER}|{_DECIMAL_COMMA}"))).as_py() is False

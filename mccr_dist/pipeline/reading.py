@@ -1,6 +1,7 @@
 """How a run's input will be read, settled before an engine starts."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import pyarrow as pa
 
@@ -25,35 +26,40 @@ class Reading:
     given: set[str]
     thresholds: dict[str, Threshold]
     names: pa.Table | None
-    catalogue: pa.Table | None = None
+    catalogue: ratings.Sheet | None = None
 
 
 def plan_reading(job: Job, files: list[SourceFile], validation_files: list[SourceFile]) -> Reading:
     """Look at the start of each file, so that bad input is refused before an engine starts."""
     given = {file.location.uri for file in validation_files}
     files = [file for file in files if file.location.uri not in given] + validation_files
-    plan = ratings.plan_read(files, job.input, needs_time=job.split.kind in ("time", "last"), apart=given)
+    planned = partial(ratings.plan_read, files, needs_time=job.split.kind in ("time", "last"), apart=given)
+    plan, sheet = planned(job.input), None
+    if job.items.uri:
+        sheet, settings = ratings.open_catalogue(Location.of(job.items.uri, job.storage), plan)
+        plan = plan if settings == job.input else planned(settings)
     for name in job.graph.thresholds.keys() - set(plan.views):
         raise InputError(f"graph.thresholds names {name}, but the input has only {', '.join(plan.views)}.")
     defaults: dict[str, Threshold] = dict.fromkeys(plan.views, job.graph.criteria_threshold)
     defaults[columns.OVERALL] = "middle"
-    names = ratings.read_item_names(job.input, job.storage)
-    return Reading(plan, given, defaults | job.graph.thresholds, names, _catalogue(job, plan))
+    names = ratings.read_item_names(job.input, job.storage, plan)
+    return Reading(plan, given, defaults | job.graph.thresholds, names, sheet)
 
 
-def _catalogue(job: Job, plan: ratings.ReadPlan) -> pa.Table | None:
-    if job.items.uri is None:
-        return None
-    catalogue = ratings.read_catalogue(Location.of(job.items.uri, job.storage))
-    require_columns(job.items.categories or (), catalogue.column_names, "items.categories")
-    require_rule_columns(job, catalogue)
+def catalogue_of(job: Job, reading: Reading, rated: pa.Array) -> ratings.Catalogue:
+    """The job's catalogue. Its id column follows from the rated items, so this waits until all of them are read."""
+    assert reading.catalogue is not None
+    plan = reading.plan
+    found = ratings.Catalogue.of(reading.catalogue, ratings.Rated(rated, plan.item_column), job.items.columns)
+    require_columns(job.items.categories or (), found.table.column_names, "items.categories")
+    require_rule_columns(job, found.table)
     try:
-        from_text(catalogue[columns.ITEM].combine_chunks(), plan.item_type)
+        from_text(found.table[columns.ITEM].combine_chunks(), plan.item_type)
     except ValueError as error:
         raise InputError(
             f"The item ids of the ratings are {plan.item_type}, and some in the catalogue are not ({error})."
         ) from None
-    return catalogue
+    return found
 
 
 def without_forgotten(reading: Reading, forgotten: Forgotten, engine: Engine) -> tuple[Reading, int]:

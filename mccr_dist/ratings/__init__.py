@@ -5,7 +5,7 @@ workers `clean` the rows of their users. `read_ratings` does all of it in one pr
 """
 
 from mccr_dist.ratings.advice import reading_warnings
-from mccr_dist.ratings.catalogue import read_catalogue, read_item_names
+from mccr_dist.ratings.catalogue import Catalogue, Rated, Sheet, open_catalogue, read_catalogue, read_item_names
 from mccr_dist.ratings.cleaning import Cleaned, clean
 from mccr_dist.ratings.lookups import read_ids
 from mccr_dist.ratings.plan import Piece, ReadPlan, plan_read
@@ -20,15 +20,19 @@ from mccr_dist.ratings.whole import Ratings, read_ratings
 __all__ = [
     "REJECTS",
     "Batch",
+    "Catalogue",
     "Cleaned",
     "Piece",
+    "Rated",
     "Ratings",
     "ReadPlan",
     "Scale",
+    "Sheet",
     "Tally",
     "check_rejects",
     "clean",
     "count_reasons",
+    "open_catalogue",
     "placeholder_warning",
     "plan_read",
     "read_catalogue",

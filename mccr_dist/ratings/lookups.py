@@ -1,15 +1,15 @@
 """Lists of ids, in files beside the ratings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mccr_dist.columns import ITEM, USER
 from mccr_dist.config.input import InputSettings
+from mccr_dist.errors import InputError
 from mccr_dist.ratings import vocabulary
-from mccr_dist.ratings.catalogue import no_column, whole_rows
-from mccr_dist.ratings.formats import open_sources
+from mccr_dist.ratings.formats import Source, open_sources
 from mccr_dist.ratings.formats.delimited import Delimited
 from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.formats.records import Snap
@@ -34,7 +34,7 @@ def read_ids(location: Location, column: str) -> pa.Array:
         elif len(indexes) == 1 or len(source.names) == 1:
             found += [parse_ids(ids, column) for (ids,) in whole_rows(source, indexes or [0])]
         elif source.names:
-            raise no_column(source, f"one column named {column}")
+            raise no_column(source.location, source.names, f"one column named {column}")
     ids = pa.concat_arrays(found)
     return ids.filter(pc.not_equal(ids, ""))
 
@@ -50,7 +50,24 @@ def _read_lines(source: Snap | Delimited, column: str) -> pa.Array:
     blocks = read_blocks(source.location, source.text, Span(), lambda _, newlines, __: (newlines, True), BLOCK_BYTES)
     lines = [line for block, _ in blocks for _, record in block.texts() if (line := record.strip())]
     if (mark := _delimiter(source)) and len(lines) > 1 and all(mark in line for line in lines):
-        raise no_column(source, f"a column named {column}, or one id a line")
+        raise no_column(source.location, source.names, f"a column named {column}, or one id a line")
     ids = [cells[0] if line[0] == '"' and (cells := Dialect("\0").cells(line)) else line for line in lines]
     is_header = ids and "".join(vocabulary.words(ids[0])) == "".join(vocabulary.words(column))
     return pa.array(ids[1:] if is_header else ids, pa.string())
+
+
+def whole_rows(source: Source, indexes: Sequence[int]) -> Iterator[list[pa.Array]]:
+    """Some columns of a file that may lose no row, a block at a time."""
+    for cells in source.read(Span(), indexes):
+        if cells.broken:
+            raise unreadable(source, *cells.broken[0])
+        yield [cells.columns[index] for index in indexes]
+
+
+def unreadable(source: Source, line: int, reason: str) -> InputError:
+    return InputError(f"Line {line:,} of {source.location} cannot be read ({reason}). Correct or remove it.")
+
+
+def no_column(file: Location, names: Sequence[str], needed: str) -> InputError:
+    has = vocabulary.listed(names)
+    return InputError(f"{file} needs {needed}, but has {has}. Add a header row, or rename the column.")

@@ -73,6 +73,10 @@ class ReadPlan:
         """Whether the column `weight` holds weights. In any other job it can only be a criterion."""
         return bool(self.settings.event_weights) or self.files[0].roles.count is not None
 
+    @property
+    def item_column(self) -> str:
+        return self.files[0].source.names[self.files[0].roles.item]
+
     def origin(self, order: int) -> tuple[Source, int]:
         """The file of a row, and its position there."""
         file, position = divmod(int(order), 1 << POSITION_BITS)

@@ -16,14 +16,13 @@ from mccr_dist.ratings.plan import Piece, ReadPlan, ambiguous_date
 from mccr_dist.ratings.rejects import rejects_table
 from mccr_dist.ratings.tally import Tally, histogram
 from mccr_dist.ratings.times import FAR_FUTURE, UNKNOWN, parse_times
-from mccr_dist.ratings.values import parse_values
+from mccr_dist.ratings.values import NULLS, parse_values
 from mccr_dist.store.id_types import parse_ids
 
 # A date whose day and month cannot be told apart, as it is spelled. It may never matter, so `clean` decides.
 # The space keeps the name apart from every criterion's.
 AMBIGUOUS_DATE = "ambiguous date"
 
-_NULL_LIKE = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]
 _BATCH_ROWS = 1 << 19
 _BATCH_BLOCKS = 32  # bounds the memory where rows are long
 
@@ -121,7 +120,7 @@ class _Converter:
     def _ids(self, index: int, role: str) -> pa.Array:
         ids = self._text(index)
         self._reject(np.flatnonzero(pc.binary_length(ids).to_numpy() == 0), f"no {role} id")
-        if (found := pc.is_in(ids, pa.array(_NULL_LIKE))).true_count:
+        if (found := pc.is_in(ids, pa.array(NULLS))).true_count:
             self.warnings |= {
                 f"The {role} id {one!r} is read as an id. If it marks a missing one, list it in input.drop_{role}s."
                 for one in pc.unique(ids.filter(found)).to_pylist()

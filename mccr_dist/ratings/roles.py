@@ -11,6 +11,7 @@ from mccr_dist.ratings import evidence, vocabulary
 from mccr_dist.ratings.formats import Cells, Source
 from mccr_dist.ratings.times import time_kind
 from mccr_dist.ratings.values import parse_values
+from mccr_dist.store import Location
 
 
 @dataclass(frozen=True)
@@ -120,18 +121,21 @@ def _matches(column: str, names: Sequence[str]) -> list[int]:
     return []
 
 
-def _locate(source: Source, column: Column, setting: str) -> int:
-    found = _matches(column, source.names) if isinstance(column, str) else range(len(source.names))[column - 1 : column]
+def locate(file: Location, names: Sequence[str], column: Column, setting: str) -> int:
+    """The index of the column that a setting names."""
+    found = _matches(column, names) if isinstance(column, str) else range(len(names))[column - 1 : column]
     if len(found) > 1:
-        raise InputError(
-            f"{source.location} has {len(found)} columns named {column!r}. Set input.{setting} by position."
-        )
+        raise InputError(f"{file} has {len(found)} columns named {column!r}. Set {setting} by position.")
     if not found:
         raise InputError(
-            f"input.{setting} asks for the column {column!r}, but {source.location} has {_listed(source)}. "
+            f"{setting} asks for the column {column!r}, but {file} has {vocabulary.listed(names)}. "
             "Give one of those names, or a position from 1."
         )
     return found[0]
+
+
+def _locate(source: Source, column: Column, setting: str) -> int:
+    return locate(source.location, source.names, column, f"input.{setting}")
 
 
 def _chosen_criteria(source: Source, settings: InputSettings) -> dict[str, int]:
@@ -219,5 +223,4 @@ def _missing(source: Source, role: str, start: str = "No") -> InputError:
 
 
 def _listed(source: Source, indexes: Sequence[int] | None = None, joint: str = ", ") -> str:
-    indexes = range(len(source.names)) if indexes is None else indexes
-    return joint.join([repr(source.names[index][:60]) for index in indexes[:40]] + ["..."] * (len(indexes) > 40))
+    return vocabulary.listed(source.names if indexes is None else [source.names[index] for index in indexes], joint)

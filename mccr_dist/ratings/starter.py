@@ -11,7 +11,12 @@ from mccr_dist.ratings.plan import ReadPlan
 from mccr_dist.ratings.scales import Scale
 
 
-def starter_job(plan: ReadPlan, scales: dict[str, Scale], storage: StorageSettings) -> str:
+def starter_job(
+    plan: ReadPlan,
+    scales: dict[str, Scale],
+    storage: StorageSettings,
+    items: dict[str, Any] | None = None,
+) -> str:
     section = plan.settings.model_dump(mode="json", exclude_defaults=True)
     if len({frozenset(file.source.names) for file in plan.files}) == 1:
         section |= _columns(plan)
@@ -22,7 +27,7 @@ def starter_job(plan: ReadPlan, scales: dict[str, Scale], storage: StorageSettin
         for view, scale in scales.items()
         if scale.low < scale.high
     }
-    job = {"input": section, "output": "out", "top_n": 50}
+    job = {"input": section, **({"items": items} if items else {}), "output": "out", "top_n": 50}
     if changed := storage.model_dump(mode="json", exclude_defaults=True):
         job["storage"] = changed
     text = yaml.safe_dump(job, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)

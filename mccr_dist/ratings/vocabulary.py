@@ -61,6 +61,15 @@ _NOT_CRITERIA = {
     "a fact about the user or item": "abv ibu alcohol age gender sex lat lon lng latitude longitude avg average mean "
     "is has verified flag type category class",
 }
+_ID_WORDS = _names("id sku asin isbn isbn13 ean upc gtin mpn barcode handle slug code tconst", "")
+_LIST_WORDS = _names("tag genre keyword label topic theme collection subject", "s", more="categories genre ids cast")
+_STATE_WORDS = _names("stock instock sale active published featured available visible enabled new taxable", "")
+_TITLES = (
+    r"(primary|post|display|prod|original|full)(name|title)|(name|title).{2,8}|(produkt|artikel)name|titel|titre",
+    r"nom|nome|nombre|naam|nazwa|titulo|título|titolo|bezeichnung|headline|" + _ITEMS.replace(" ", "|"),
+    r".*(name|title)",
+    r"description",
+)
 _RATING_WORDS = {"rating", "ratings", "score", "stars"}
 _PREFIXES = {"review", "reviews", "rating", "ratings"}
 _RESERVED = {columns.USER, columns.ITEM, columns.OVERALL, columns.TIME, columns.ORDER, columns.ITEM_NAME}
@@ -99,6 +108,52 @@ def candidates(role: str, names: Sequence[str]) -> list[int]:
 def other_ids(names: Sequence[str]) -> list[int]:
     """The columns that are named like the id of something."""
     return [index for index, name in enumerate(names) if re.fullmatch(r".+id", "".join(words(name)))]
+
+
+def is_an_item_id(name: str) -> bool:
+    return bool(spellings(name) & (ROLES["item"][0] | {"parentasin"}))
+
+
+def is_an_id(name: str) -> bool:
+    """Whether a catalogue's column is named like the id of an item, or of anything else."""
+    return is_an_item_id(name) or bool(set(words(name)[-2:]) & _ID_WORDS)
+
+
+def item_ids(names: Sequence[str], own: str = columns.ITEM) -> list[int]:
+    """The columns of a catalogue that are named most like its id. `own` is the ratings' name for it."""
+    known = [index for index in candidates("item", names) if index not in titles(names)]
+    return _called(names, own) or _called(names, columns.ITEM) or known or _called(names, "id") or other_ids(names)
+
+
+def titles(names: Sequence[str]) -> list[int]:
+    """The columns of a catalogue that are called its items' names, the surest first."""
+    found = _called(names, columns.ITEM_NAME) + candidates("item_name", names) + _called(names, "name", "title")
+    return list(dict.fromkeys(found))
+
+
+def possible_titles(names: Sequence[str]) -> list[int]:
+    """Those that may hold the names where none is called so, such as `primaryTitle` or `Description`."""
+    spelled = ["".join(words(name)) for name in names]
+    return [index for level in _TITLES for index, name in enumerate(spelled) if re.fullmatch(level, name)]
+
+
+def is_a_list(name: str) -> bool:
+    """Whether a column is named like several values."""
+    return bool(set(words(name)[-2:]) & _LIST_WORDS)
+
+
+def is_a_state(name: str) -> bool:
+    """Whether a 0/1 column says how an item is sold, and not what kind it is."""
+    return name.endswith("?") or bool(set(words(name)) & _STATE_WORDS)
+
+
+def _called(names: Sequence[str], *options: str) -> list[int]:
+    return [index for index, name in enumerate(names) if words(name) in map(words, options)]
+
+
+def listed(names: Sequence[str], joint: str = ", ") -> str:
+    """For a message."""
+    return joint.join([repr(name[:60]) for name in names[:40]] + ["..."] * (len(names) > 40))
 
 
 def why_not_a_criterion(name: str) -> str | None:

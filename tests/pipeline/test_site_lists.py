@@ -137,7 +137,7 @@ def test_forgetting_reaches_every_list_and_retention_every_file(output):
         ({"lists.max_per.stile": 2}, "names stile.*Did you mean style"),
         ({"named_lists.a.require.stock": True}, "named_lists.a.require names stock"),
         ({"items.categories": ["kind"]}, "items.categories names kind"),
-        ({"lists.require.style": "stout"}, "no rated item with style 'stout'. It has values such as"),
+        ({"lists.require.style": "Mead"}, "no rated item with style 'Mead'. It has values such as"),
         ({"named_lists.a.topn": 3}, "named_lists.a.topn"),
         ({"named_lists": {"../a": {}}}, "named_lists"),
         ({"lists.criteria_weights.smell": 1}, "criteria_weights names smell"),

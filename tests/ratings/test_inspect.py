@@ -108,6 +108,21 @@ def test_the_starter_job_reads_the_same_and_overwrites_nothing(content, options,
     assert "Give --write-job a new file" in str(run(ratings, *options, "--write-job", job).exception)
 
 
+def test_a_catalogue_is_shown_and_decides_between_two_ids_of_an_item(write, tmp_path):
+    rows = (f"u{n},v{n},p{n // 2},5" for n in range(10))
+    ratings = write("\n".join(["user_id,asin,parent_asin,rating", *rows]))
+    rows = (f'{n},p{n},Film {n},"Drama, Kind {n % 2}",{n}.5' for n in range(4))
+    items = write("\n".join(["id,parent_asin,title,genres,price", *rows]), "items.csv")
+    summary = as_json(ratings, "--items", items, "--write-job", tmp_path / "job.yaml")
+    found = summary["catalogue"]
+    assert (summary["columns"]["item"], summary["named_items"]) == ("parent_asin", 4)
+    assert (found["item"], found["name"], found["coverage"]) == ("parent_asin", "title", 0.8)
+    assert as_json("--job", tmp_path / "job.yaml")["catalogue"] == found
+    words = " ".join(run(ratings, "--items", items).stdout.split())
+    assert "4 of the 5 rated items (80.0%)" in words and "price rules 4 4 '0.5'" in words
+    assert "genres categories and rules 4 3 'Drama', 'Kind 0', 'Kind 1'" in words
+
+
 def test_nothing_heavy_is_imported(write):
     script = (
         "import sys; from mccr_dist.cli.inspect import inspect; inspect(sys.argv[1]); "

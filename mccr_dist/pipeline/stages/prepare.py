@@ -19,7 +19,7 @@ from mccr_dist.data.timeline import Timeline, add_entries
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.events import Notice, RowsRead
 from mccr_dist.pipeline.context import Context
-from mccr_dist.pipeline.reading import Reading
+from mccr_dist.pipeline.reading import Reading, catalogue_of
 from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
 from mccr_dist.pipeline.stages.prepare_tasks import COUNT, ShardCounts
@@ -79,7 +79,7 @@ def prepare(context: Context) -> None:
     splitter, histograms, ends = split.splitter, split.histograms, split.ends
     items = _named(pruned.items.take(np.argsort(-split.weights, kind="stable")), reading.names)
     rated = len(items)
-    items, catalogued = _with_catalogue(context, items, reading.catalogue, summary["warnings"])
+    items, catalogued = _with_catalogue(context, items, reading, summary["warnings"])
     cuts = {view: _cut(rule, scales[view], histograms.get(view)) for view, rule in reading.thresholds.items()}
 
     overall = scales[columns.OVERALL]
@@ -247,13 +247,15 @@ def _named(items: pa.Table, names: pa.Table | None) -> pa.Table:
 
 
 def _with_catalogue(
-    context: Context, rated: pa.Table, catalogue: pa.Table | None, warnings: list[str]
+    context: Context, rated: pa.Table, reading: Reading, warnings: list[str]
 ) -> tuple[pa.Table, dict[str, Any]]:
     """Store the catalogue. Returns the rated items followed by those that only it has, and the categories' sizes."""
-    if catalogue is None:
+    if reading.catalogue is None:
         return rated, {}
-    if (lacking := pc.is_in(rated[columns.ITEM], catalogue[columns.ITEM]).combine_chunks().false_count) == len(rated):
-        raise InputError("No rated item is in the catalogue. Check that its ids are spelled as in the ratings.")
+    found = catalogue_of(context.job, reading, rated[columns.ITEM].combine_chunks())
+    catalogue, lacking = found.table, len(rated) - found.covered
+    context.emit(Notice(f"the catalogue has {found.covered / len(rated):.1%} of the rated items in {found.item!r}"))
+    warnings += found.warnings
     if lacking:
         warnings.append(f"{lacking:,} of the {len(rated):,} rated items are not in the catalogue")
     dropped = pa.array(context.job.input.drop_items, pa.string())

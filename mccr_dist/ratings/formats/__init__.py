@@ -31,7 +31,7 @@ _OTHER_FILES = {
 _OTHER_TEXT = {
     rb'\s*(\[\s*\[|\{\s*\n\s*")': "one JSON document, but no array of records. Write one, as `jq .FIELD` does",
     rb"\s*(```|//|#).*\n\s*\[\s*\{": "a JSON array below a comment or a code fence. Remove all that is not JSON",
-    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML. Download the ratings again, as CSV or JSON Lines",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML. Download or export it as CSV, TSV or JSON Lines",
 }
 
 

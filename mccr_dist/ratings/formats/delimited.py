@@ -28,6 +28,7 @@ class Delimited(TextSource):
     dialect: Dialect
     has_header: bool = True
     quotes_all_text: bool = False  # as R writes; a bare NA is then a missing value, even among ids
+    open_ended: bool = False  # after nothing but numbers, the last cell may hold delimiters that are not quoted
 
     def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
         if not (self.dialect.quoted and len(newlines) and b'"' in data):
@@ -131,6 +132,9 @@ class Delimited(TextSource):
         rows, lines, broken, width = [], [], [], len(self.names)
         for line, record in records:
             cells = self.dialect.cells(record.removeprefix(_BOM))
+            if self.open_ended and cells and any(cells[width:]) and '"' not in record and width > 1:
+                *first, last = (cell.strip() for cell in record.split(self.dialect.delimiter, width - 1))
+                cells = [*first, last] if all(cell.isdigit() or cell == "NULL" for cell in first) else cells
             if cells is None:
                 broken.append((line, "a quote is not closed"))
             elif not any(cells) or cells == ["\x1a"] or (self.has_header and tuple(cells) == self.names):

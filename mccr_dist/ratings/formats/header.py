@@ -40,7 +40,8 @@ def sniff_delimited(source: Delimited, head: bytes, settings: InputSettings, sco
     for mark in [settings.delimiter] if settings.delimiter else sorted([*",\t;|", *rare, " "], key=len, reverse=True):
         rows = readings[mark] = _rows(head, Dialect(mark, settings.quoted))
         most = max((named(row) for row in rows[: limits.TITLE_ROWS + 1] if len(row.cells) > 1), default=0)
-        merits[mark] = (_usual_width(rows) > 1 and mark != " ", most, _usual_width(rows) > 1)
+        is_even = [len(row.cells) for row in rows].count(_usual_width(rows)) >= 0.9 * len(rows)
+        merits[mark] = (_usual_width(rows) > 1 and mark != " ", most, _usual_width(rows) > 1, is_even)
         if rows and named(rows[0]) > 1 and len(rows[0].cells) == _usual_width(rows):
             merits = {mark: merits[mark]}
             break
@@ -56,7 +57,8 @@ def sniff_delimited(source: Delimited, head: bytes, settings: InputSettings, sco
     # The first row that looks like data must never be passed over as a title.
     width = _usual_width(rows)
     top = next((at for at, row in enumerate(rows) if _is_data(row.cells, width)), len(rows))
-    first = max(rows[: min(top, limits.TITLE_ROWS) + 1], key=lambda row: (named(row), len(row.cells) == width))
+    above = rows[: min(top, limits.TITLE_ROWS) + 1]
+    first = max(above, key=lambda row: (named(row), len(row.cells) == width, any(row.cells[1:])))
     below = [row.cells for row in rows if row.line > first.line]
     if max(len(first.cells), width) > limits.COLUMNS:
         raise InputError(f"{source.location} has more than the limit of {limits.COLUMNS:,} columns. Export fewer.")
