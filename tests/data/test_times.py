@@ -8,7 +8,7 @@ import pytest
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.splits import TRAINING, VALIDATION
-from mccr_dist.models.item_item.fitting import covered_items
+from mccr_dist.models.item_item.likes import covered_items
 from tests.helpers import item_ids, placed, prepared, synthetic
 
 FRAME = synthetic(200, 100, 4000)

@@ -1,24 +1,19 @@
 """The item-item model as a component: fitting it, keeping it from night to night, and its part of the score."""
 
 import copy
-import functools
-import itertools
-import operator
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
-import scipy.sparse
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mccr_dist.config.model import ItemItemSettings
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.jit import cached_fast_jit
-from mccr_dist.models.base import Dataset, Fitted, Fitting, Model, Source, Which
-from mccr_dist.models.item_item.fitting import Correction, Likes, covered_items, fit_rows, task_count
+from mccr_dist.models.base import Dataset, Fitted, Fitting, Model, Source
+from mccr_dist.models.item_item.fitting import fit_item_item
 from mccr_dist.models.item_item.scorer import ItemItem
 from mccr_dist.ranking.ranker import Ranker, floored_counts
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
@@ -36,19 +31,11 @@ class ItemItemModel(Model):
         self.by_time = by_time
 
     def fit(self, fitting: Fitting) -> Fitted:
-        """A task for each snapshot's correction, and then several for its rows."""
         if not self.settings.enabled:
             return Fitted({})
-        run, parts = fitting.datasets["selected"].map, task_count(fitting.datasets["selected"].graph)
-        snapshots = {which: replace(data.snapshot, by_time=self.by_time) for which, data in fitting.datasets.items()}
-        corrections = dict(zip(snapshots, run(_correction, [*snapshots.values()], self.settings), strict=True))
-        tasks = [*itertools.product(snapshots, range(parts))]
-        rows, weights = run(_rows, tasks, snapshots, self.settings, corrections, parts), {}
-        for which, snapshot in snapshots.items():
-            items = covered_items(snapshot, self.settings)
-            found = ItemItem(functools.reduce(operator.add, itertools.islice(rows, parts)), len(items))
-            weights[which] = (found.moved(items) if items[-1] >= len(items) else found).arrays()
-        return Fitted(weights)
+        snapshots = [replace(data.snapshot, by_time=self.by_time) for data in fitting.datasets.values()]
+        models = fit_item_item(snapshots, self.settings, fitting.datasets["selected"])
+        return Fitted({which: model.arrays() for which, model in zip(fitting.datasets, models, strict=True)})
 
     def keeps(self, source: Source, fitting: Fitting) -> dict[str, Any] | None:
         """A refresh keeps it, and so does a warm start until the likes have drifted too far from those it knows."""
@@ -99,21 +86,6 @@ def _sharpened(_: None, ranker: Ranker) -> ItemItem:
     assert ranker.model.item_vectors is not None
     vectors = ranker.model.item_vectors.cpu().numpy()
     return cast(ItemItem, ranker.others["item_item"]).sharpened(vectors, ranker.weights["sharpening"])
-
-
-def _correction(snapshot: Snapshot, settings: ItemItemSettings) -> Correction:
-    return Correction.of(Likes.read(snapshot, settings))
-
-
-def _rows(
-    task: tuple[Which, int],
-    snapshots: dict[Which, Snapshot],
-    settings: ItemItemSettings,
-    corrections: dict[Which, Correction],
-    parts: int,
-) -> scipy.sparse.csr_matrix:
-    which, part = task
-    return fit_rows(Likes.read(snapshots[which], settings), corrections[which], settings, part, parts)
 
 
 def _drift(source: Source, graph: GraphStore) -> float:

@@ -57,10 +57,15 @@ class ItemItem(Scorer):
 
     def moved(self, places: np.ndarray) -> "ItemItem":
         """The same with item i at index `places[i]`. One whose place is -1 is dropped."""
-        entries, size = self.weights.tocoo(), max(places[: self.weights.shape[0]].max(initial=0) + 1, 1)
-        rows, columns = places[entries.row], places[entries.col]
-        kept = np.minimum(rows, columns) >= 0
-        weights = scipy.sparse.csr_matrix((entries.data[kept], (rows[kept], columns[kept])), (size, size))
+        places = places[: self.weights.shape[0]]
+        staying, size = np.flatnonzero(places >= 0), int(places.max(initial=0)) + 1
+        staying = staying[np.argsort(places[staying])]
+        rows, sizes = self.weights[staying], np.zeros(size + 1, np.int32)
+        sizes[places[staying] + 1] = np.diff(rows.indptr)
+        columns = places.take(rows.indices)
+        entries = rows.data * (columns >= 0), np.maximum(columns, 0), np.cumsum(sizes)
+        weights = scipy.sparse.csr_matrix(entries, (size, size))
+        weights.eliminate_zeros()
         return replace(self, weights=weights)
 
     def sharpened(self, vectors: np.ndarray, sharpness: float) -> "ItemItem":

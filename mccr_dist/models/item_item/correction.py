@@ -1,0 +1,82 @@
+"""The leading eigenvectors of A, by the steps of a subspace iteration. A basis is [corrected items, rank]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mccr_dist.models.item_item.likes import Csr, Likes
+
+RANK = 128
+CORRECTED_ITEMS = 1 << 17
+"""The eigenvectors span this many of the most rated items; rarer ones have next to no part in them."""
+_SHIFT = 1e-5
+# A product holds this many numbers for every user.
+_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A / (1 + A) is about `slope` x A - V diag(`signs`) V', which has this `diagonal`.
+
+    V's rows are those of `vectors` times their `scales`. A fit spends most of its time fetching them, so they are
+    16-bit integers, and short enough for their products to fit 32 bits.
+    """
+
+    slope: float
+    vectors: Tensor
+    scales: Tensor
+    signs: Tensor
+    diagonal: Tensor
+
+    @classmethod
+    def of(cls, likes: Likes, basis: Tensor, image: Tensor) -> "Correction":
+        """From an orthonormal basis and its product with A. Nystrom's approximation gets one more power out of them."""
+        image = image + _SHIFT * basis
+        values, turn = torch.linalg.eigh((basis.T @ image).double())
+        whitening = turn / values.clamp(min=_SHIFT).sqrt()
+        values, turn = torch.linalg.eigh(whitening.T @ _gram(image) @ whitening)
+        values = values.clamp(min=_SHIFT)
+        slope = 1 / (1 + 1.5 * values[0].item())  # between the chord and the tangent at the least eigenvalue found
+        amounts = slope * values - values / (1 + values)
+        vectors = image @ (whitening @ turn * (amounts.abs() / values).sqrt()).float()
+        diagonal, signs = slope * likes.diagonal.to(vectors.device), amounts.sign().float()
+        diagonal[: len(vectors)] -= vectors.square() @ signs
+        scales = torch.linalg.vector_norm(vectors, dim=1).clamp(min=1e-15) / 32_700
+        vectors = vectors.div_(scales[:, None]).round_().short()
+        return cls(slope, vectors.cpu(), scales.cpu(), signs.short().cpu(), diagonal.cpu())
+
+
+def first_basis(covered: int) -> Tensor:
+    """Random, and always the same."""
+    size = min(covered, CORRECTED_ITEMS)
+    return torch.from_numpy(np.random.default_rng(0).standard_normal((size, min(RANK, size)), np.float32))
+
+
+def times_gram(likes: Likes, columns: Tensor) -> Tensor:
+    """A times some columns of a basis, on their device."""
+    by_user, fans, size = likes.by_user.to(columns.device), likes.by_item, len(columns)
+    stop = int(fans.offsets[size])
+    by_item = Csr(fans.offsets[: size + 1], fans.columns[:stop], fans.values[:stop]).to(columns.device)
+    if size < len(likes.items):  # the rarer items all read one row of zeros
+        by_user = Csr(by_user.offsets, by_user.columns.clamp(max=size), by_user.values)
+    blocks = (functional.pad(block, (0, 0, 0, 1)) for block in columns.split(_COLUMNS, 1))
+    return torch.cat([_product(by_item, _product(by_user, block)) for block in blocks], 1)
+
+
+def orthonormal(image: Tensor) -> Tensor:
+    """A basis of the same columns, through their Gram matrix. That is faster than QR, and they may be dependent."""
+    values, turn = torch.linalg.eigh(_gram(image))
+    return image @ (turn / values.clamp(min=1e-12 * values[-1].item() + 1e-30).sqrt()).float()
+
+
+def _gram(columns: Tensor) -> Tensor:
+    return torch.stack([(exact := rows.double()).T @ exact for rows in columns.split(2048)]).sum(0)
+
+
+def _product(matrix: Csr, dense: Tensor) -> Tensor:
+    return functional.embedding_bag(
+        matrix.columns, dense, matrix.offsets, mode="sum", per_sample_weights=matrix.values, include_last_offset=True
+    )
