@@ -13,6 +13,7 @@ MOVED = {
     "models.ease": "research.comparators.ease",
     "models.lightgcn": "research.comparators.lightgcn",
     "models.ngcf": "research.comparators.ngcf",
+    "models.rating_prediction": "models.predicted_ratings.model",
     "pipeline.forgetting": "operations.forgetting",
     "pipeline.serving": "serving.model",
 }

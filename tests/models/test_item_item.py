@@ -4,14 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from scipy.sparse import csr_matrix
 
 from mccr_dist.config.model import ItemItemSettings
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.models import default
-from mccr_dist.models.base import Dataset
-from mccr_dist.models.item_item import fitting
-from mccr_dist.models.item_item.fitting import Correction, Likes, fit_rows
+from mccr_dist.models.base import Dataset, in_turn
+from mccr_dist.models.item_item import correction, fitting, likes, rows
+from mccr_dist.models.item_item.likes import Likes
 from mccr_dist.models.item_item.scorer import ItemItem
 from mccr_dist.models.rankers import load_ranker
 from mccr_dist.models.recipe import recipe_of
@@ -19,7 +22,8 @@ from mccr_dist.models.store import ModelStore
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.store.jobs import stored_job
 from tests import plain
-from tests.helpers import folder_of, published, synthetic
+from tests.helpers import folder_of, prepared, published, synthetic
+from tests.models.placement import StandInGpu
 
 ITEMS = 100  # fewer than the rank of the correction, which is then exact
 AS_EASE = {"l2": 5, "count_l2": 0, "user_power": 0, "item_power": 0, "neighbours": ITEMS}
@@ -28,10 +32,16 @@ LIKED[0] = 0
 TOGETHER = LIKED.T @ LIKED > 0
 
 
-def fitted(liked=LIKED, covered=None, part=0, parts=1, **changes):
+def fitted(liked=LIKED, covered=None, ratings=1, device="cpu", **changes):
+    """`ratings` only sets the number of tasks."""
     settings = ItemItemSettings(**AS_EASE | changes)
-    likes = Likes.of(csr_matrix(liked, dtype=np.float32), np.arange(covered or liked.shape[1]), settings)
-    return fit_rows(likes, Correction.of(likes), settings, part, parts)
+    given = Likes.of(csr_matrix(liked, dtype=np.float32), np.arange(covered or liked.shape[1]), settings)
+    return fitting.fit_weights([given], ratings, settings, Dataset(None, True, in_turn, device))[0].weights
+
+
+def assert_close(found, expected):
+    """To the 16 bits that the correction has."""
+    np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
 
 
 def test_with_nothing_added_it_is_ease_for_the_items_that_are_liked_together():
@@ -56,7 +66,7 @@ def test_the_weights_against_heavy_users_and_popular_items():
     weights = np.maximum(sizes, 1) ** -0.5
     weighted = LIKED * np.sqrt(weights / np.average(weights, weights=sizes))[:, None]
     expected = plain.ease(weighted, 5 + 2 * (weighted**2).sum(0)) / (LIKED.sum(0) + 20) ** 0.3 * TOGETHER
-    np.testing.assert_allclose(fitted(user_power=0.5, count_l2=2, item_power=0.3).toarray(), expected, atol=1e-5)
+    assert_close(fitted(user_power=0.5, count_l2=2, item_power=0.3).toarray(), expected)
 
 
 def test_past_the_rank_of_its_correction_it_stays_close_to_ease():
@@ -67,13 +77,72 @@ def test_past_the_rank_of_its_correction_it_stays_close_to_ease():
     assert np.corrcoef(found[kept], exact[kept])[0, 1] > 0.99
 
 
-def test_the_tasks_parts_add_up_to_the_whole():
-    parts = [fitted(part=part, parts=3) for part in range(3)]
-    assert all(part.nnz for part in parts) and (sum(parts) != fitted()).nnz == 0
+@pytest.mark.parametrize("items", [3, ITEMS])
+def test_many_tasks_give_the_weights_of_one(items):
+    assert_close(fitted(LIKED[:, :items], ratings=1 << 26).toarray(), fitted(LIKED[:, :items]).toarray())
+
+
+@pytest.mark.parametrize("liked", [LIKED[:5], LIKED[:, np.arange(ITEMS) // 2], 0 * LIKED], ids=["few", "twins", "none"])
+def test_likes_of_a_low_rank_still_give_ease(liked):
+    np.testing.assert_allclose(fitted(liked).toarray(), plain.ease(liked, 5) * (liked.T @ liked > 0), atol=1e-4)
+
+
+def test_a_product_leaves_out_the_items_past_the_corrected_ones():
+    given = Likes.of(csr_matrix(LIKED, dtype=np.float32), np.arange(ITEMS), ItemItemSettings(**AS_EASE))
+    basis = torch.randn(30, 70, generator=torch.Generator().manual_seed(0))
+    assert_close(correction.times_gram(given, basis), (LIKED.T @ LIKED)[:30, :30] / 5 @ basis.numpy())
+
+
+@pytest.mark.parametrize("neighbours", [8, 300])
+def test_torch_fits_the_rows_that_numba_does(monkeypatch, neighbours):
+    """Some items have few terms and some many, some are not corrected, and one user's likes are sampled."""
+    rng, size = np.random.default_rng(2), likes.LONGEST_HISTORY + 100
+    liked = rng.random((60, size), np.float32) * (rng.random((60, size)) < 20 / np.arange(20, size + 20))
+    liked[0] = rng.random(size) * (np.arange(size) >= 40)
+    monkeypatch.setattr(correction, "CORRECTED_ITEMS", 50)
+    monkeypatch.setattr(rows, "_BLOCK_TERMS", 50_000)
+    given = Likes.of(csr_matrix(liked), np.arange(size), ItemItemSettings(l2=1, neighbours=neighbours))
+    basis, gains = correction.orthonormal(correction.first_basis(size)), torch.linspace(1, 2, size)
+    found = correction.Correction.of(given, basis, correction.times_gram(given, basis))
+    results = [kernel(range(5, 80), given, found, gains) for kernel in (rows.rows_by_numba, rows.rows_by_torch)]
+    np.testing.assert_array_equal(results[0][0], results[1][0])
+    numba, by_torch = (csr_matrix((w, c, np.append(0, n.cumsum())), (75, size)).toarray() for n, c, w in results)
+    both = (numba != 0) & (by_torch != 0)
+    assert both.sum() > 0.95 * np.count_nonzero(numba)  # Numba takes weights within 1% of the cut for equal
+    assert_close(by_torch[both], numba[both])
+
+
+def test_a_gpu_gives_the_weights_of_a_cpu():
+    with StandInGpu():
+        found = fitted(device="cuda", ratings=1 << 23)
+    assert_close(found.toarray(), fitted().toarray())
+
+
+def test_each_shard_is_read_once_and_the_weights_are_at_their_items(tmp_path, monkeypatch):
+    graph, settings = prepared(tmp_path, synthetic()), ItemItemSettings(max_items=12)
+    snapshots, read, shard = [Snapshot(graph, False), Snapshot(graph, True)], [], GraphStore.shard
+    monkeypatch.setattr(GraphStore, "shard", lambda self, index: read.append(index) or shard(self, index))
+    monkeypatch.setattr(fitting, "ROW_TASK_RATINGS", 100)
+    models = fitting.fit_item_item(snapshots, settings, Dataset(graph, False, in_turn, "cpu"))
+    assert read == [*range(graph.info.shards)]
+    for snapshot, model in zip(snapshots, models, strict=True):
+        assert model.covered == 12
+        for found in model.weights.nonzero():
+            np.testing.assert_array_equal(np.unique(found), likes.covered_items(snapshot, settings))
+
+
+def test_moved_weights_follow_their_items():
+    weights, places = fitted(neighbours=7), np.random.default_rng(0).permutation(ITEMS + 30)
+    places[::4] = -1
+    kept, expected = np.flatnonzero(places[:ITEMS] >= 0), np.zeros((places[:ITEMS].max() + 1,) * 2)
+    expected[np.ix_(places[kept], places[kept])] = weights.toarray()[np.ix_(kept, kept)]
+    found = ItemItem(weights, ITEMS).moved(places).weights
+    assert found.nnz == np.count_nonzero(expected) and (found.toarray() == expected).all()
+    assert ItemItem(weights, ITEMS).moved(np.full(ITEMS, -1)).weights.toarray().tolist() == [[0]]
 
 
 def test_rare_items_keep_fewer_weights_where_there_would_be_too_many(monkeypatch):
-    monkeypatch.setattr(fitting, "MOST_WEIGHTS", 1000)
+    monkeypatch.setattr(likes, "MOST_WEIGHTS", 1000)
     lengths = fitted().getnnz(axis=1)
     assert 800 < lengths.sum() <= 1000 and lengths[:10].min() > lengths[-20:].max()
 

@@ -1,16 +1,25 @@
 """Predicted ratings, and lists of what users will enjoy."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import mccr_dist
 from mccr_dist import Recommender
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.splits import VALIDATION
-from mccr_dist.models.rating_prediction import RatingModel
+from mccr_dist.models.base import Dataset, in_turn
+from mccr_dist.models.predicted_ratings import RatingModel, cpu, fitting, gpu
+from mccr_dist.models.predicted_ratings.arrays import Ratings, sums_width
+from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.ratings import synthesize
 from mccr_dist.store.formats import from_stored
-from tests.helpers import graph_of, lists_of, placed, published
+from tests.helpers import graph_of, lists_of, placed, prepared, published
+from tests.models.placement import StandInGpu
 
 RNG = np.random.default_rng(0)
 PLAIN = synthesize(300, 120, 9000, criteria=3).to_pandas().drop(columns="time")
@@ -94,3 +103,61 @@ def test_a_user_whom_a_refresh_adds_gets_predictions_and_their_own_priorities(tm
 def test_a_stored_model_without_the_items_prior_opens():
     stored = {name: np.eye(2) for name in ("scale", "effects", "factors", "user_prior", "noise")}
     assert from_stored(RatingModel, stored).noise is stored["noise"]
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    """Dated, with a column that is mostly missing and one that is constant."""
+    frame = FRAME.assign(time=1_600_000_000 + 60 * np.random.default_rng(1).permutation(len(FRAME)))
+    return prepared(tmp_path_factory.mktemp("dated"), frame, JOB, {"graph.shards": 3})
+
+
+def fitted(graph, device="cpu", baseline=False):
+    snapshots = [Snapshot(graph, False), Snapshot(graph, True)]
+    return fitting.fit_ratings(Dataset(graph, False, in_turn, device), snapshots, baseline)
+
+
+def assert_same_models(found, expected):
+    for one, other in zip(found, expected, strict=True):
+        for name, array in asdict(one).items():
+            np.testing.assert_allclose(array, getattr(other, name), atol=2e-4, err_msg=name)
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_torch_takes_the_steps_that_numba_does(graph, baseline):
+    model, ratings = fitted(graph, baseline=baseline)[0], Ratings.of(Snapshot(graph, False), graph.shard(0))
+    results = []
+    for steps in (cpu, gpu):
+        sums = torch.zeros(graph.info.items, sums_width(len(graph.info.views), model.factors.shape[1]))
+        results.append([steps.sweep(ratings, model, sums), sums, *steps.fit_items(sums, model)])
+    for numba, by_torch in zip(*results, strict=True):
+        np.testing.assert_allclose(by_torch, numba, rtol=1e-3, atol=1e-3)
+
+
+def test_a_gpu_fits_the_model_of_a_cpu(graph):
+    with StandInGpu():
+        found = fitted(graph, "cuda")
+    assert_same_models(found, fitted(graph))
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_groups_of_shards_and_blocks_of_items_fit_the_model_of_one_task(graph, monkeypatch, kept):
+    expected, read, shard = fitted(graph), [], GraphStore.shard
+    monkeypatch.setattr(GraphStore, "shard", lambda self, index: read.append(index) or shard(self, index))
+    for name, value in {"GROUP_RATINGS": 4000, "BLOCK_ITEMS": 50, "KEPT_RATINGS": kept * len(FRAME)}.items():
+        monkeypatch.setattr(fitting, name, value)
+    assert_same_models(fitted(graph), expected)
+    assert read == [0, 2, 1] * (2 if kept else 2 + fitting.SWEEPS + fitting.FEW_SWEEPS)
+
+
+def test_only_the_users_who_are_asked_for_are_fitted_and_the_items_are_not_copied(graph, monkeypatch):
+    model, rows = fitted(graph)[1], np.array([7, 2, 7])
+    whole, counts, fit_users = model.score(UserBatch.of(graph, 0, True), 1), [], cpu.fit_users
+    monkeypatch.setattr(cpu, "fit_users", lambda one, own: counts.append(len(one.offsets) - 1) or fit_users(one, own))
+    batch = UserBatch.of(graph, 0, True)
+    some = model.score(batch[rows], 1)
+    assert some.items is whole.items and some.offset is whole.offset
+    np.testing.assert_allclose(some.users, whole.users[rows], atol=1e-6)
+    predicted = model.predict(batch, rows, np.arange(3))[1]
+    np.testing.assert_allclose(predicted, model.link(some.dense(), 1).diagonal(), atol=1e-5)
+    assert counts == [2]
