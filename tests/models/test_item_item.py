@@ -40,7 +40,6 @@ def fitted(liked=LIKED, covered=None, ratings=1, device="cpu", **changes):
 
 
 def assert_close(found, expected):
-    """To the 16 bits that the correction has."""
     np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
 
 
@@ -66,7 +65,7 @@ def test_the_weights_against_heavy_users_and_popular_items():
     weights = np.maximum(sizes, 1) ** -0.5
     weighted = LIKED * np.sqrt(weights / np.average(weights, weights=sizes))[:, None]
     expected = plain.ease(weighted, 5 + 2 * (weighted**2).sum(0)) / (LIKED.sum(0) + 20) ** 0.3 * TOGETHER
-    assert_close(fitted(user_power=0.5, count_l2=2, item_power=0.3).toarray(), expected)
+    np.testing.assert_allclose(fitted(user_power=0.5, count_l2=2, item_power=0.3).toarray(), expected, atol=1e-5)
 
 
 def test_past_the_rank_of_its_correction_it_stays_close_to_ease():

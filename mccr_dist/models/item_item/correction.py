@@ -19,16 +19,14 @@ _COLUMNS = 64
 
 @dataclass(frozen=True)
 class Correction:
-    """A / (1 + A) is about `slope` x A - V diag(`signs`) V', which has this `diagonal`.
+    """A / (1 + A) is about `slope` x A - `vectors` diag(`amounts`) `vectors`', which has this `diagonal`.
 
-    V's rows are those of `vectors` times their `scales`. A fit spends most of its time fetching them, so they are
-    16-bit integers, and short enough for their products to fit 32 bits.
+    The last row of `vectors` is zeros, and stands for every item past the corrected ones.
     """
 
     slope: float
     vectors: Tensor
-    scales: Tensor
-    signs: Tensor
+    amounts: Tensor
     diagonal: Tensor
 
     @classmethod
@@ -40,13 +38,11 @@ class Correction:
         values, turn = torch.linalg.eigh(whitening.T @ _gram(image) @ whitening)
         values = values.clamp(min=_SHIFT)
         slope = 1 / (1 + 1.5 * values[0].item())  # between the chord and the tangent at the least eigenvalue found
-        amounts = slope * values - values / (1 + values)
-        vectors = image @ (whitening @ turn * (amounts.abs() / values).sqrt()).float()
-        diagonal, signs = slope * likes.diagonal.to(vectors.device), amounts.sign().float()
-        diagonal[: len(vectors)] -= vectors.square() @ signs
-        scales = torch.linalg.vector_norm(vectors, dim=1).clamp(min=1e-15) / 32_700
-        vectors = vectors.div_(scales[:, None]).round_().short()
-        return cls(slope, vectors.cpu(), scales.cpu(), signs.short().cpu(), diagonal.cpu())
+        vectors = image @ (whitening @ turn / values.sqrt()).float()
+        amounts = (slope * values - values / (1 + values)).float()
+        diagonal = slope * likes.diagonal.to(vectors.device)
+        diagonal[: len(vectors)] -= vectors.square() @ amounts
+        return cls(slope, _and_zeros(vectors).cpu(), amounts.cpu(), diagonal.cpu())
 
 
 def first_basis(covered: int) -> Tensor:
@@ -62,7 +58,7 @@ def times_gram(likes: Likes, columns: Tensor) -> Tensor:
     by_item = Csr(fans.offsets[: size + 1], fans.columns[:stop], fans.values[:stop]).to(columns.device)
     if size < len(likes.items):  # the rarer items all read one row of zeros
         by_user = Csr(by_user.offsets, by_user.columns.clamp(max=size), by_user.values)
-    blocks = (functional.pad(block, (0, 0, 0, 1)) for block in columns.split(_COLUMNS, 1))
+    blocks = map(_and_zeros, columns.split(_COLUMNS, 1))
     return torch.cat([_product(by_item, _product(by_user, block)) for block in blocks], 1)
 
 
@@ -70,6 +66,10 @@ def orthonormal(image: Tensor) -> Tensor:
     """A basis of the same columns, through their Gram matrix. That is faster than QR, and they may be dependent."""
     values, turn = torch.linalg.eigh(_gram(image))
     return image @ (turn / values.clamp(min=1e-12 * values[-1].item() + 1e-30).sqrt()).float()
+
+
+def _and_zeros(rows: Tensor) -> Tensor:
+    return functional.pad(rows, (0, 0, 0, 1))
 
 
 def _gram(columns: Tensor) -> Tensor:

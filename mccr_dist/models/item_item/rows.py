@@ -9,7 +9,6 @@ import itertools
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mccr_dist.jit import cached_fast_jit
 from mccr_dist.models.item_item.correction import Correction
@@ -24,18 +23,16 @@ Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def rows_by_numba(rows: range, likes: Likes, correction: Correction, gains: Tensor) -> Found:
     """The corrected entries of A, each times the `gains` of its column."""
-    low_rank = correction.vectors, correction.scales, correction.signs
-    arrays = (one.numpy() for one in (likes.lengths, likes.terms, *low_rank, gains))
+    arrays = (one.numpy() for one in (likes.lengths, likes.terms, correction.vectors, correction.amounts, gains))
     by_item, by_user = likes.by_item.arrays(), likes.by_user.arrays()
     return _rows(rows.start, rows.stop, by_item, by_user, np.float32(correction.slope), *arrays)
 
 
 def rows_by_torch(rows: range, likes: Likes, correction: Correction, gains: Tensor) -> Found:
     """The same on the device of `gains`, for one block of rows at a time."""
-    device, corrected = gains.device, len(correction.vectors)
+    device, corrected = gains.device, len(correction.vectors) - 1
     by_item, by_user, lengths = likes.by_item.to(device), likes.by_user.to(device), likes.lengths.to(device)
-    vectors = functional.pad(correction.vectors.to(device) * correction.scales.to(device)[:, None], (0, 0, 0, 1))
-    signs = correction.signs.to(device).float()
+    vectors, amounts = correction.vectors.to(device), correction.amounts.to(device)
     blocks = np.cumsum(likes.terms.numpy()[rows.start : rows.stop]) // _BLOCK_TERMS
     starts, found = rows.start + np.flatnonzero(np.diff(blocks, prepend=-1)), []
     for first, last in itertools.pairwise([*starts.tolist(), rows.stop]):
@@ -43,7 +40,7 @@ def rows_by_torch(rows: range, likes: Likes, correction: Correction, gains: Tens
         chosen = _largest_of_rows(row, sums * gains[column], 2 * lengths)
         row, column, sums = row[chosen], column[chosen], sums[chosen]
         pairs = zip(*(one.clamp(max=corrected).split(_BLOCK_PAIRS) for one in (row, column)), strict=True)
-        low_rank = torch.cat([(vectors[own] * vectors[other]) @ signs for own, other in pairs])
+        low_rank = torch.cat([(vectors[own] * vectors[other]) @ amounts for own, other in pairs])
         scores = (correction.slope * sums - low_rank) * gains[column]
         kept = _largest_of_rows(row, scores.abs(), lengths)
         sizes = torch.bincount(row[kept] - first, minlength=last - first)
@@ -89,17 +86,16 @@ def _rows(
     lengths: np.ndarray,
     terms: np.ndarray,
     vectors: np.ndarray,
-    scales: np.ndarray,
-    signs: np.ndarray,
+    amounts: np.ndarray,
     gains: np.ndarray,
 ) -> Found:
     size, count, most = len(lengths), 0, 0
     for item in range(first, last):
         most += min(lengths[item], terms[item])
     sizes, columns, weights = np.zeros(last - first, np.int32), np.empty(most, np.int32), np.empty(most, np.float32)
-    sums, noted, scores = np.zeros(size, np.float32), np.empty(size, np.float32), np.empty(size, np.float32)
+    sums, noted, scores = np.zeros(size, np.float32), np.empty(size, np.float32), np.zeros(size + 3, np.float32)
     met, others, places = np.empty(size, np.uint32), np.empty(size + 1, np.uint32), np.empty(size + 1, np.uint32)
-    keys, own = np.empty(size, np.int16), np.empty(len(signs), np.int16)
+    keys, own = np.empty(size, np.int16), np.empty(len(amounts), np.float32)
     for item in range(first, last):
         if not lengths[item]:
             continue
@@ -116,15 +112,10 @@ def _rows(
         for place in range(candidates):
             scores[place] = slope * noted[others[place]]
             others[place] = met[others[place]] if few else others[place]
-        if item < len(vectors):
+        if item < len(vectors) - 1:
             for j in range(len(own)):
-                own[j] = vectors[item, j] * signs[j]
-            for place in range(candidates):
-                other, dot = others[place], np.int32(0)
-                if other < len(vectors):
-                    for j in range(len(own)):
-                        dot = np.int32(dot + np.int32(np.int32(own[j]) * np.int32(vectors[other, j])))
-                    scores[place] -= np.float32(dot) * scales[item] * scales[other]
+                own[j] = vectors[item, j] * amounts[j]
+            _subtract_dots(own, vectors, others[:candidates], scores)
         for place in range(candidates):
             scores[place] *= gains[others[place]]
             keys[place] = _key(abs(scores[place]))
@@ -163,6 +154,25 @@ def _add_row(
                 found += 1
     sums[item] = 0
     return found
+
+
+@cached_fast_jit
+def _subtract_dots(own: np.ndarray, vectors: np.ndarray, others: np.ndarray, scores: np.ndarray) -> None:
+    """Four at a time, so that their waits for memory overlap. `scores` has room for three more than the `others`."""
+    last, zeros = len(others) - 1, np.uint32(len(vectors) - 1)
+    for place in range(0, len(others), 4):
+        a, b = min(others[place], zeros), min(others[min(place + 1, last)], zeros)
+        c, d = min(others[min(place + 2, last)], zeros), min(others[min(place + 3, last)], zeros)
+        dot_a = dot_b = dot_c = dot_d = np.float32(0)
+        for j in range(len(own)):
+            dot_a += own[j] * vectors[a, j]
+            dot_b += own[j] * vectors[b, j]
+            dot_c += own[j] * vectors[c, j]
+            dot_d += own[j] * vectors[d, j]
+        scores[place] -= dot_a
+        scores[place + 1] -= dot_b
+        scores[place + 2] -= dot_c
+        scores[place + 3] -= dot_d
 
 
 @cached_fast_jit
