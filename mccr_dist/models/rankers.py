@@ -8,7 +8,7 @@ import numpy as np
 from mccr_dist.config import Job
 from mccr_dist.config.serving import ListSettings
 from mccr_dist.models.base import Dataset, Model, Which
-from mccr_dist.models.rating_prediction import RatingModel
+from mccr_dist.models.predicted_ratings import RatingModel
 from mccr_dist.models.recipe import Recipe
 from mccr_dist.models.store import MAIN, ModelInfo, ModelStore
 from mccr_dist.models.trending import TrendingScorer

@@ -8,9 +8,8 @@ import numpy as np
 
 from mccr_dist.evaluation.validation import measure
 from mccr_dist.models.base import Dataset
-from mccr_dist.models.predicted_ratings import validation_errors
+from mccr_dist.models.predicted_ratings import RatingModel, validation_errors
 from mccr_dist.models.rankers import plain_ranker, trending_likes, with_dials
-from mccr_dist.models.rating_prediction import RatingModel
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.stages.outcomes import tonights_outcomes
 from mccr_dist.ranking.ranker import Ranker
