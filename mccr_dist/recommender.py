@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 class Recommender:
     """A run's lists and its model. Threads may share one, and every call is answered from a single run."""
 
-    def __init__(self, run: RunFolder | Fixed, cache_mib: int = CACHE_MIB) -> None:
-        self._source = Fixed(ServedRun(run, cache_mib)) if isinstance(run, RunFolder) else run
+    def __init__(self, run: RunFolder | Fixed | Follower, cache_mib: int = CACHE_MIB) -> None:
+        self._source: Fixed | Follower = Fixed(ServedRun(run, cache_mib)) if isinstance(run, RunFolder) else run
         weakref.finalize(self, self._source.close)
 
     @classmethod
@@ -46,8 +46,8 @@ class Recommender:
             output: A job's output folder, local or `s3://`.
             run_id: The run to open; by default the published one.
             endpoint_url: A custom S3 endpoint.
-            follow: Move to each run that is published or rolled back to, and stop serving users who are forgotten.
-                A run's lists are then read and checked before it answers, the first run's too.
+            follow: Move to each run that is published or rolled back to. A run's lists are then read and checked
+                before it answers, the first run's too.
             poll_seconds: How often to look at the output, with `follow`.
             cache_mib: The most memory for a run's lists and its users' ratings, in MiB.
 

@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypeVar
 
 from mccr_dist.errors import DamagedFile, MccrError, StorageError
@@ -26,18 +28,47 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+class _ForgottenFile:
+    """An output's forgotten users. The file is read only when it has changed."""
+
+    def __init__(self, output: Location) -> None:
+        self._output, self._file = output, output / FILE
+        self._last: tuple[object, Forgotten] = None, Forgotten()
+
+    def read(self) -> Forgotten:
+        last = self._last
+        if (stamp := self._stamp()) != last[0]:
+            last = self._last = stamp, Forgotten.read(self._output)
+        return last[1]
+
+    def _stamp(self) -> object:
+        with suppress(FileNotFoundError):
+            if not self._file.is_local:
+                return self._file.call(lambda filesystem, path: filesystem.ukey(path))
+            status = Path(self._file.uri).stat()
+            return status.st_ino, status.st_mtime_ns, status.st_size
+        return None
+
+
 class Fixed:
+    """Stays on one run. What it keeps in memory must not outlast `forget`, so calls look for newly forgotten users."""
+
     def __init__(self, run: ServedRun) -> None:
-        self.run = run
+        output = run.stored.folder.output
+        self.run, self._due, self._pause = run, 0.0, 0 if output.is_local else POLL_SECONDS
+        impatient = output.settings.model_copy(update={"retry_seconds": 0})
+        self._forgotten = _ForgottenFile(replace(output, settings=impatient))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fixed, (self.run,)
 
     def answer(self, call: Callable[..., T], *arguments: Any) -> T:
         """`call(run, *arguments)`."""
-        run = self.run
-        try:
-            return call(run, *arguments)
-        except DamagedFile:
-            run.stored.require_present()
-            raise
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._pause
+            with suppress(MccrError, OSError):
+                self.run.stored.forgotten = self._forgotten.read()
+        return _answer(self.run, call, arguments)
 
     def warm_up(self, model: bool) -> None:
         self.answer(ServedRun.warm_up, model)
@@ -46,7 +77,7 @@ class Fixed:
         """A fixed run has nothing to stop."""
 
 
-class Follower(Fixed):
+class Follower:
     """Watches an output from a thread. A run replaces the last in one assignment, once it has been read and checked.
 
     Attributes:
@@ -58,7 +89,7 @@ class Follower(Fixed):
         self.output, self.poll_seconds, self.cache_mib = output, poll_seconds, cache_mib
         self.problem: str | None = None
         self._wants_model, self._closed = model, threading.Event()
-        self._forgotten, self._forgotten_stamp = Forgotten(), ""
+        self._forgotten = _ForgottenFile(output)
         self._refused: tuple[tuple[str, str], float, float] | None = None
         self._move_to(self._pointer())
         self._start()
@@ -73,16 +104,16 @@ class Follower(Fixed):
         arguments = tuple(list(one) if isinstance(one, Iterator) else one for one in arguments)
         run = self.run
         try:
-            return super().answer(call, *arguments)
+            return _answer(run, call, arguments)
         except RunRemoved:
             self.look()
             if self.run is run:
                 raise
-        return super().answer(call, *arguments)
+        return _answer(self.run, call, arguments)
 
     def warm_up(self, model: bool) -> None:
         self._wants_model |= model
-        super().warm_up(model)
+        self.answer(ServedRun.warm_up, model)
 
     def close(self) -> None:
         self._closed.set()
@@ -93,7 +124,7 @@ class Follower(Fixed):
         """Bring the forgotten users and the run up to date. Whatever goes wrong, the current run stays."""
         with self._looking:
             try:
-                self.run.stored.forgotten = self._read_forgotten()
+                self.run.stored.forgotten = self._forgotten.read()
                 if (key := _key(pointer := self._pointer())) != self._current:
                     if self._refused and self._refused[0] == key and time.monotonic() < self._refused[1]:
                         return
@@ -136,18 +167,17 @@ class Follower(Fixed):
     def _move_to(self, pointer: Pointer, model: bool = False) -> None:
         run = ServedRun(RunFolder(self.output, pointer["run"]), self.cache_mib)
         run.warm_up(model or self._wants_model)
-        run.stored.forgotten = self._read_forgotten()
+        run.stored.forgotten = self._forgotten.read()
         self.started = datetime.fromisoformat(pointer["started"]).timestamp()
         self.run, self._current, self._refused = run, _key(pointer), None
 
-    def _read_forgotten(self) -> Forgotten:
-        """The file is read only when it has changed."""
-        stamp = ""
-        with suppress(FileNotFoundError):
-            stamp = (self.output / FILE).call(lambda filesystem, path: filesystem.ukey(path))
-        if stamp != self._forgotten_stamp:
-            self._forgotten, self._forgotten_stamp = Forgotten.read(self.output), stamp
-        return self._forgotten
+
+def _answer(run: ServedRun, call: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+    try:
+        return call(run, *arguments)
+    except DamagedFile:
+        run.stored.require_present()
+        raise
 
 
 def _key(pointer: Pointer) -> tuple[str, str]:

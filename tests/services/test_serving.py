@@ -28,9 +28,9 @@ def ask(server, who, n):
     return server.ask(f"/items/i1/similar?n={n}", timeout=60) if who == "similar" else server.list_of(who, n=n)
 
 
-def answers_of(output):
-    """What the published run answers, by a recommender of its own."""
-    run = Recommender.load(output)
+def answers_of(output, run_id=None):
+    """What a run answers, by a recommender of its own."""
+    run = Recommender.load(output, run_id)
     calls = {"history": lambda n: run.recommend_for(HISTORY, n), "similar": lambda n: run.similar("i1", n)}
     tables = {(who, n): calls[who](n) if who in calls else run.recommend(who, n) for who, n in QUESTIONS}
     return {question: scores(table.to_pylist()) for question, table in tables.items()}
@@ -47,7 +47,7 @@ def test_no_request_fails_or_mixes_runs(minio, bucket, night, tmp_path):
             reply = ask(server, *question)
             assert reply.status_code == 200, reply.text
             replies.append((stage, question, reply.headers["mccr-run"], reply.json()))
-            if done.wait(0.03):
+            if done.wait(0.1):
                 return
 
     def settle(stage, run, following=True):
@@ -81,6 +81,7 @@ def test_no_request_fails_or_mixes_runs(minio, bucket, night, tmp_path):
             minio.stop()
             settle("outage", "d", following=False)
             minio.start()
+            expected["c", "reloaded"] = answers_of(output, "c")  # the items' vectors now lack the user's part
             rollback(Location.of(output))
             settle("recovery", "c")
         finally:
@@ -88,11 +89,12 @@ def test_no_request_fails_or_mixes_runs(minio, bucket, night, tmp_path):
         for client in clients:
             client.result()
 
-    for one, other in itertools.combinations(expected.values(), 2):
+    for one, other in itertools.combinations(map(expected.get, "abcd"), 2):
         assert one["u1", 5] != pytest.approx(other["u1", 5], abs=1e-3), "the runs must be told apart"
     assert {run for _, _, run, _ in replies} >= {"a", "b", "c", "d"}
     for stage, (who, n), run, reply in replies:
         if who == FORGOTTEN and stage in ("retention", *stages[-3:]):
             erased = stage != "retention" or reply["items"][0]["source"] == "fallback"
             who = "a stranger" if erased else who
-        assert reply["run"] == run and scores(reply["items"]) == pytest.approx(expected[run][who, n], abs=1e-4)
+        wanted = expected[(run, "reloaded") if run == "c" and stage in stages[-2:] else run]
+        assert reply["run"] == run and scores(reply["items"]) == pytest.approx(wanted[who, n], abs=1e-4)

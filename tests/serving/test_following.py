@@ -97,6 +97,13 @@ def test_a_damaged_run_is_passed_over_until_it_is_restored_and_users_are_forgott
     assert (recommender.run_id, follower.problem) == ("second", None)
 
 
+def test_a_forgotten_user_is_not_served_from_memory(second_night):
+    recommender = Recommender.load(second_night.output)
+    assert set(recommender.recommend(USERS[0], 5)["source"].to_pylist()) == {"model"}
+    mccr_dist.forget(second_night.output, USERS[0])
+    assert set(recommender.recommend(USERS[0], 5)["source"].to_pylist()) == {"fallback"}
+
+
 def test_a_removed_run_is_a_clear_error_unless_it_follows(second_night, cramped):
     fixed, follows = (Recommender.load(second_night.output, follow=on, poll_seconds=NEVER) for on in (False, True))
     publish(second_night, "second")
