@@ -90,9 +90,9 @@ class Shard:
         first, last = np.searchsorted(self.user, np.array([rows, rows + 1], self.user.dtype))
         user = np.repeat(np.arange(len(rows), dtype=self.user.dtype), last - first)
         edges = np.arange(len(user)) + (last - np.cumsum(last - first))[user]
-        own: dict[str, Any] = {"user": user, "distribution": self.distribution[rows], "rows": rows}
+        own: dict[str, Any] = {"user": user, "distribution": self.distribution[rows], "rows": self.stored_rows[rows]}
         others = (name for name, array in vars(self).items() if array is not None and name not in own)
-        return Excerpt(**own, **{name: getattr(self, name)[edges] for name in others})
+        return Excerpt(**own, **{name: getattr(self, name).take(edges, axis=0) for name in others})
 
 
 @dataclass(frozen=True, kw_only=True)

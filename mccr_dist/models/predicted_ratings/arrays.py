@@ -43,7 +43,7 @@ class Ratings:
     @classmethod
     def of(cls, snapshot: Snapshot, shard: Shard, users: np.ndarray | None = None) -> "Ratings":
         """Those of every user of a shard, or of some `users` by their rows in it."""
-        shard = shard if users is None else _of_users(shard, users)
+        shard = shard if users is None else shard.of_users(users)
         assert shard.values is not None
         visible = np.flatnonzero(snapshot.visible(history := snapshot.history(shard)))
         offsets = np.searchsorted(shard.user.take(visible), np.arange(shard.users + 1, dtype=np.int32))
@@ -80,12 +80,3 @@ class Parameters:
         """[3, views]: what to subtract from a rating and then multiply it by to standardise it, and the `loadings`."""
         mean, deviation = self.scale[:2]
         return np.array([mean, 1 / np.where(deviation > 0, deviation, 1), self.loadings], np.float32)
-
-
-def _of_users(shard: Shard, users: np.ndarray) -> Shard:
-    first, last = np.searchsorted(shard.user, np.array([users, users + 1], shard.user.dtype))
-    sizes = last - first
-    taken = np.arange(sizes.sum()) + np.repeat(last - np.cumsum(sizes), sizes)
-    own = {"user": np.repeat(np.arange(len(users), dtype=np.int32), sizes), "distribution": shard.distribution[users]}
-    rest = {name: one.take(taken, axis=0) for name, one in vars(shard).items() if one is not None and name not in own}
-    return Shard(**own, **rest)
