@@ -1,7 +1,7 @@
 """The stored graph: a manifest, the items, and each shard's users and edges."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from mccr_dist import columns
+from mccr_dist.data.item_timeline import Timeline
 from mccr_dist.data.splits import TRAINING, UNUSED, VALIDATION
-from mccr_dist.data.timeline import Timeline
 from mccr_dist.data.views import in_view
 from mccr_dist.errors import DamagedFile
 from mccr_dist.store import Location
@@ -27,6 +27,7 @@ class Shard:
     [users, criteria] is each user's criterion distribution. Both come from training rows only. `time` is in
     Unix seconds, and `values` [ratings, views] are the ratings themselves, NaN where missing. A graph of an earlier
     release has neither, and ratings without times have no `time`. `weight` is there where the job weights events.
+    Under a split by time, `period` and `place` spare `History` working them out.
     """
 
     user: np.ndarray
@@ -38,6 +39,8 @@ class Shard:
     time: np.ndarray | None = None
     values: np.ndarray | None = None
     weight: np.ndarray | None = None
+    period: np.ndarray | None = None
+    place: np.ndarray | None = None
 
     @classmethod
     def unrated(cls, users: int, criteria: int) -> "Shard":
@@ -50,22 +53,29 @@ class Shard:
     def users(self) -> int:
         return len(self.distribution)
 
+    def first(self, users: int) -> "Shard":
+        """The same with only its first users."""
+        stop = np.searchsorted(self.user, users)
+        rows: dict[str, Any] = {name: array[:stop] for name, array in vars(self).items() if array is not None}
+        return Shard(**rows | {"distribution": self.distribution[:users]})
+
     def visible(self, with_validation: bool) -> np.ndarray:
         """The edges that a model may see."""
         return self.role != UNUSED if with_validation else self.role == TRAINING
 
     def matrix(self, edges: np.ndarray, items: int) -> scipy.sparse.csr_matrix:
         """The chosen edges as ones in [users, items]."""
-        offsets = np.searchsorted(self.user[edges], np.arange(self.users + 1))
+        chosen = np.flatnonzero(edges)
+        offsets = np.searchsorted(self.user.take(chosen), np.arange(self.users + 1, dtype=np.int32))
         return scipy.sparse.csr_matrix(
-            (np.ones(offsets[-1], np.float32), self.item[edges], offsets), shape=(self.users, items)
+            (np.ones(offsets[-1], np.float32), self.item.take(chosen), offsets), shape=(self.users, items)
         )
 
     def liked(self, with_validation: bool, items: int, weights: np.ndarray | None = None) -> scipy.sparse.csr_matrix:
         """The overall likes, each as its own weight times its one of `weights`."""
         edges = self.visible(with_validation) & in_view(self.masks, 0)
         liked = self.matrix(edges, items)
-        liked.data *= self.weights(edges) * (1 if weights is None else weights)
+        liked.data *= self.weights(edges) if weights is None else self.weights(edges) * weights
         return liked
 
     def weights(self, edges: np.ndarray) -> np.ndarray:
@@ -194,7 +204,12 @@ class GraphStore:
 
     @cached_property
     def timeline(self) -> Timeline:
-        return from_stored(Timeline, read_arrays(self.folder / "timeline.safetensors"))
+        return Timeline(self.folder, self.info.items)
+
+    @cached_property
+    def memo(self) -> dict[Any, Any]:
+        """For what a process works out once from the whole graph."""
+        return {}
 
     def item_degrees(self, with_validation: bool) -> np.ndarray:
         """[items, views + 1], over all shards; see `views.degrees`."""
@@ -233,9 +248,6 @@ class GraphStore:
         write_table(self.folder / "catalogue.parquet", catalogue)
         write_table(self.folder / "categories.parquet", pa.table({"name": pa.array(categories, pa.string())}))
         write_arrays(self.folder / "categories.safetensors", {"items": of_items})
-
-    def write_timeline(self, timeline: Timeline) -> None:
-        write_arrays(self.folder / "timeline.safetensors", asdict(timeline))
 
     def write_items(self, items: pa.Table, training_degrees: np.ndarray, all_degrees: np.ndarray) -> None:
         write_table(self.folder / "items.parquet", items)

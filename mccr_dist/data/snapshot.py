@@ -1,13 +1,30 @@
 """The ratings as they were known at one moment. Whatever is fitted reads them through this, and so sees no future."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
-from mccr_dist.data.features import History, ItemState
+from mccr_dist.data.features import History, ItemFeatures
+from mccr_dist.data.item_timeline import ItemState
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.timeline import Clock
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ItemSample:
+    """Some `items` that stand for all at a moment: for how many each `stands_for`, and their counts of `ratings` and of
+    `recent` ones. `features` is centred on them."""
+
+    items: np.ndarray
+    stands_for: np.ndarray
+    ratings: np.ndarray
+    recent: np.ndarray
+    features: ItemFeatures
 
 
 @dataclass(frozen=True)
@@ -49,24 +66,52 @@ class Snapshot:
         """The weights of some visible ratings, which halve with every `half_life` windows of their age."""
         return np.exp2(-self.ages / half_life).astype(np.float32)[history.period[marked]]
 
-    @cached_property
+    def once(self, key: Any, work: Callable[[], T]) -> T:
+        """`work()`, which a process then keeps for this snapshot."""
+        key = key, self.clock.dated, self.with_validation if self.earlier is None else (self.earlier,)
+        if key not in self.graph.memo:
+            self.graph.memo[key] = work()
+        return self.graph.memo[key]
+
+    @property
     def degrees(self) -> np.ndarray:
         """[items, views + 1]; see `views.degrees`."""
         if self.earlier is None:
             return self.graph.item_degrees(self.with_validation)
-        return self.graph.timeline.degrees(self.earlier, self.graph.info.items)
+        return self.item_state().counts
 
     def decayed(self, half_life: float, view: int = -1) -> np.ndarray:
-        """Each item's ratings, or its likes in a view, under `weights`."""
+        """Each item's ratings, or its likes in a view, under `weights`. This reads the whole timeline."""
+        return self.all_decayed([half_life], [view])[:, 0]
+
+    def all_decayed(
+        self, half_lives: Sequence[float], views: Sequence[int], run: Callable[..., Iterator[Any]] | None = None
+    ) -> np.ndarray:
+        """[items, k] for k pairs of a half-life and a view, with a task of `run` for each block of the timeline."""
         if not self.clock.dated:
-            return self.degrees[:, view]
-        return self.graph.timeline.decayed(self.moment, self.graph.info.items, np.array([half_life]), view)[:, 0]
+            return self.degrees[:, views]
+        return self.graph.timeline.decayed(self.moment, np.array(half_lives), np.array(views), run)
 
     def item_ages(self) -> np.ndarray:
         """The windows since each item's first rating; infinite where the ratings have no times to tell by."""
         if not self.clock.dated:
             return np.full(self.graph.info.items, np.inf)
-        return self.ages[self.graph.timeline.spans(self.moment, self.graph.info.items)[0]]
+        return self.ages[self.item_state().span[:, 0]]
 
-    def item_state(self) -> ItemState:
-        return ItemState.at(self.graph.timeline, self.moment, self.graph.info.items)
+    def item_state(self, items: np.ndarray | None = None) -> ItemState:
+        """Of some items, or of all. The ratings must have times."""
+        if items is None and self.earlier is None:
+            return self.graph.timeline.latest_state(self.with_validation)
+        return self.graph.timeline.state(self.moment, np.arange(self.graph.info.items) if items is None else items)
+
+    @property
+    def item_sample(self) -> ItemSample:
+        """At an earlier moment its size has a limit, so that a micro-batch costs the same on a site of any size."""
+
+        def draw() -> ItemSample:
+            items, stands_for = self.graph.timeline.sample(self.moment)
+            state = self.item_state(items)
+            features = ItemFeatures.of(state, self.ages, stands_for)
+            return ItemSample(items, stands_for, state.ratings.copy(), state.recent.copy(), features)
+
+        return self.once(ItemSample, draw)

@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from mccr_dist.jit import cached_jit
+
 Cut = float | Literal["user_mean"]
 
 
@@ -55,8 +57,25 @@ def view_masks(
 
 def degrees(nodes: np.ndarray, masks: np.ndarray, count: int, views: int) -> np.ndarray:
     """[count, views + 1]: each node's edges in every view, then all its rated edges."""
-    columns = [np.bincount(nodes[in_view(masks, view)], minlength=count) for view in range(views)]
-    return np.stack([*columns, np.bincount(nodes, minlength=count)], axis=1).astype(np.int32)
+    return _degrees(nodes.astype(np.int32, copy=False), masks.view(np.int64), count, views)
+
+
+@cached_jit
+def _degrees(nodes: np.ndarray, masks: np.ndarray, count: int, views: int) -> np.ndarray:
+    """The edges of one node that lie together are counted in registers."""
+    found, first = np.zeros((count, views + 1), np.int32), 0
+    while first < len(nodes):
+        last = first + 1
+        while last < len(nodes) and nodes[last] == nodes[first]:
+            last += 1
+        for view in range(views):
+            total = 0
+            for edge in range(np.uint64(first), np.uint64(last)):
+                total += masks[edge] >> view & 1
+            found[nodes[first], view] += total
+        found[nodes[first], views] += last - first
+        first = last
+    return found
 
 
 def criterion_distribution(user_degrees: np.ndarray) -> np.ndarray:

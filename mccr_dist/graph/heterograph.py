@@ -35,16 +35,20 @@ def edge_type(receiver: Side, view: int | None) -> tuple[str, str, str]:
     return OTHER[receiver], f"{'rated' if view is None else f'view{view}'}_to_{receiver}", receiver
 
 
-def members(edges: ShardEdges, view: int | None) -> np.ndarray:
+def members(edges: ShardEdges, view: int | None, among: np.ndarray | None = None) -> np.ndarray:
     """The shard's edge behind each of an edge type's ids."""
-    return np.arange(len(edges)) if view is None else np.flatnonzero(in_view(edges.message_masks, view))
+    among = np.ones(len(edges), bool) if among is None else among
+    return np.flatnonzero(among if view is None else among & in_view(edges.message_masks, view))
 
 
-def heterograph(edges: ShardEdges, views: list[int | None] | None = None) -> Any:
-    """A graph with an edge type per direction and view; by default every view, and the rated edges."""
+def heterograph(edges: ShardEdges, views: list[int | None] | None = None, among: np.ndarray | None = None) -> Any:
+    """A graph with an edge type per direction and view; by default every view, and the rated edges.
+
+    `among` marks the only edges that it is to have.
+    """
     relations: dict[tuple[str, str, str], tuple[torch.Tensor, torch.Tensor]] = {}
     for view in [*range(edges.views), None] if views is None else views:
-        chosen = members(edges, view)
+        chosen = members(edges, view, among)
         ends = {side: torch.from_numpy(edges.ends[side][chosen]) for side in SIDES}
         relations |= {edge_type(side, view): (ends[OTHER[side]], ends[side]) for side in SIDES}
     return dgl.heterograph(relations, num_nodes_dict=edges.counts, idtype=torch.int32)

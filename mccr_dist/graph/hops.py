@@ -1,4 +1,4 @@
-"""Sparse products with fast gradients, on `embedding_bag`, which takes unsorted and repeated columns as they are."""
+"""Passing messages along a list of edges: in one compiled pass on a CPU, and with `embedding_bag` on a GPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,91 +8,131 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mccr_dist.jit import cached_jit
-
-
-@cached_jit
-def _sort_by_row(rows: np.ndarray, columns: np.ndarray, height: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A stable counting sort: where each row starts, the sorted columns, and where each of them came from."""
-    offsets = np.zeros(height + 2, np.int32)
-    for row in rows:
-        offsets[row + 2] += 1
-    for row in range(height):
-        offsets[row + 2] += offsets[row + 1]
-    ordered, entries = np.empty(len(rows), np.int32), np.empty(len(rows), np.int32)
-    for entry in range(len(rows)):
-        slot = offsets[rows[entry] + 1]
-        offsets[rows[entry] + 1] = slot + 1
-        ordered[slot], entries[slot] = columns[entry], entry
-    return offsets[:-1], ordered, entries
-
-
-@dataclass(frozen=True)
-class Bags:
-    """A sparse pattern by rows. Slot j holds entry `entries[j]` of the list that it was made from."""
-
-    offsets: Tensor
-    columns: Tensor
-    entries: Tensor
-
-    @classmethod
-    def of(cls, rows: np.ndarray, columns: np.ndarray, height: int) -> "Bags":
-        arrays = _sort_by_row(
-            np.ascontiguousarray(rows, np.int32), np.ascontiguousarray(columns, np.int32), int(height)
-        )
-        return cls(*(torch.from_numpy(array) for array in arrays))
-
-    def product(self, values: Tensor, dense: Tensor) -> Tensor:
-        """The matrix with these values [entries], times `dense` [width, d]."""
-        if not len(self.columns):
-            return dense.new_zeros(len(self.offsets) - 1, dense.shape[1])
-        weights = values.index_select(0, self.entries).to(dense.dtype)
-        return functional.embedding_bag(
-            self.columns,
-            dense.detach().contiguous(),
-            self.offsets,
-            mode="sum",
-            per_sample_weights=weights,
-            include_last_offset=True,
-        )
+from mccr_dist.jit import cached_fast_jit
 
 
 @dataclass(frozen=True)
 class Hop:
-    """The messages into one side's nodes at one layer: a sparse matrix per view, stacked into one.
+    """The messages into `size` nodes at one layer.
 
-    Views mostly overlap, so one marked in `relative` is stored as its difference from view 0.
-    With `shared` a sender has one vector for all views. `transposed` is needed only for gradients.
+    Attributes:
+        receivers, senders: [edges], the positions of their ends.
+        masks: [edges], with bit k set where the edge counts in view k.
+        weights: [views, edges], or [1, edges] where all views have the same.
+        relative: For each view, whether it is summed as its difference from view 0, since views mostly overlap.
+            The senders must then have one vector for all views.
     """
 
-    matrix: Bags
-    transposed: Bags | None
+    receivers: Tensor
+    senders: Tensor
+    masks: Tensor
     weights: Tensor
-    relative: tuple[bool, ...]
-    shared: bool
+    size: int
+    relative: tuple[bool, ...] = (False,)
+
+    @classmethod
+    def single(cls, receivers: Tensor, senders: Tensor, weights: Tensor, size: int) -> "Hop":
+        """With one view."""
+        return cls(receivers.int(), senders.int(), torch.ones_like(receivers).long(), weights.detach()[None], size)
 
     def __call__(self, messages: list[Tensor]) -> Tensor:
         """From the senders' vectors (one [senders, d], or one per view) to weighted sums [views, receivers, d]."""
-        if not self.shared and len(messages) == 1:
-            messages = messages * len(self.relative)
-        return _Aggregate.apply(messages[0] if self.shared else torch.cat(messages), self)
+        if not messages[0].is_cpu:
+            return self.plainly(messages)
+        sent = messages[0] if len(messages) == 1 else torch.cat(messages)
+        stride = len(messages[0]) if len(messages) > 1 else 0
+        return _Aggregate.apply(sent.to(torch.promote_types(sent.dtype, torch.float32)), self, stride)
+
+    def plainly(self, messages: list[Tensor]) -> Tensor:
+        """The same in torch, on any device."""
+        if not len(self.senders):
+            return messages[0][:0].sum() + messages[0].new_zeros(len(self.relative), self.size, messages[0].shape[1])
+        receivers, order = self.receivers.sort(stable=True)
+        offsets = torch.searchsorted(receivers, torch.arange(self.size, dtype=torch.int32, device=order.device))
+        senders, masks, weights, sums = self.senders[order].long(), self.masks[order], self.weights[:, order], []
+        for view in range(len(self.relative)):
+            sent = messages[view % len(messages)]
+            scaled = (weights[view % len(weights)] * (masks >> view & 1)).to(sent.dtype)
+            sums.append(functional.embedding_bag(senders, sent, offsets, mode="sum", per_sample_weights=scaled))
+        return torch.stack(sums)
+
+    def _edges(self) -> tuple[Any, ...]:
+        relative = sum(flag << view for view, flag in enumerate(self.relative))
+        return *(one.numpy() for one in (self.receivers, self.senders, self.masks, self.weights)), np.int64(relative)
 
 
 class _Aggregate(torch.autograd.Function):
+    """View k's messages start at row k x `stride`."""
+
     @staticmethod
-    def forward(context: Any, messages: Tensor, hop: Hop) -> Tensor:
-        context.hop = hop
-        views = len(hop.relative)
-        sums = hop.matrix.product(hop.weights, messages)
-        sums = sums.view(views, len(sums) // views, messages.shape[1])
+    def forward(context: Any, sent: Tensor, hop: Hop, stride: int) -> Tensor:
+        context.saved = hop, stride, sent.shape
+        sums = sent.new_zeros(len(hop.relative), hop.size, sent.shape[1])
+        _forward(*hop._edges(), stride, sent.detach().contiguous().numpy(), sums.numpy())
         for view in np.flatnonzero(hop.relative):
             sums[view] += sums[0]
         return sums
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        hop = context.hop
-        stacked = gradient.clone() if any(hop.relative) else gradient
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        hop, stride, shape = context.saved
+        gradient = gradient.contiguous()
+        first = gradient[0].clone() if any(hop.relative) else gradient[0]
         for view in np.flatnonzero(hop.relative):
-            stacked[0] += stacked[view]
-        return hop.transposed.product(hop.weights, stacked.flatten(0, 1)), None
+            first += gradient[view]
+        for_sent = gradient.new_zeros(shape)
+        _backward(*hop._edges(), stride, first.numpy(), gradient.numpy(), for_sent.numpy())
+        return for_sent, None, None
+
+
+@cached_fast_jit
+def _forward(
+    receivers: np.ndarray,
+    senders: np.ndarray,
+    masks: np.ndarray,
+    weights: np.ndarray,
+    relative: np.int64,
+    stride: int,
+    sent: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    width, every = sent.shape[1], (1 << len(sums)) - 1
+    for edge in range(len(masks)):
+        counted, view = (masks[edge] ^ (relative & -(masks[edge] & 1))) & every, 0
+        while counted:
+            if counted & 1:
+                weight = weights[min(view, len(weights) - 1), edge] * np.float32((masks[edge] >> view & 1) * 2 - 1)
+                receiver, sender = np.uint64(receivers[edge]), np.uint64(senders[edge] + view * stride)
+                for j in range(width):
+                    sums[np.uint64(view), receiver, j] += weight * sent[sender, j]
+            counted, view = counted >> 1, view + 1
+
+
+@cached_fast_jit
+def _backward(
+    receivers: np.ndarray,
+    senders: np.ndarray,
+    masks: np.ndarray,
+    weights: np.ndarray,
+    relative: np.int64,
+    stride: int,
+    first: np.ndarray,
+    gradient: np.ndarray,
+    for_sent: np.ndarray,
+) -> None:
+    """`first` is view 0's gradient, with those of the views that are relative to it."""
+    width, every = for_sent.shape[1], (1 << len(gradient)) - 1
+    for edge in range(len(masks)):
+        receiver = np.uint64(receivers[edge])
+        if masks[edge] & 1:
+            weight, sender = weights[0, edge], np.uint64(senders[edge])
+            for j in range(width):
+                for_sent[sender, j] += weight * first[receiver, j]
+        counted, view = ((masks[edge] ^ (relative & -(masks[edge] & 1))) & every) >> 1, 1
+        while counted:
+            if counted & 1:
+                weight = weights[min(view, len(weights) - 1), edge] * np.float32((masks[edge] >> view & 1) * 2 - 1)
+                sender = np.uint64(senders[edge] + view * stride)
+                for j in range(width):
+                    for_sent[sender, j] += weight * gradient[np.uint64(view), receiver, j]
+            counted, view = counted >> 1, view + 1

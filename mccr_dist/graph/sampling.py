@@ -14,6 +14,7 @@ from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.heterograph import dgl, edge_type, heterograph, members
 from mccr_dist.graph.hops import Hop
 from mccr_dist.graph.wiring import OTHER, SIDES, Blocks, Side
+from mccr_dist.jit import cached_jit
 
 
 class Frontier:
@@ -27,10 +28,48 @@ class Frontier:
         return len(self.nodes)
 
     def add(self, nodes: np.ndarray) -> None:
-        named = np.bincount(nodes, minlength=len(self.positions)) > 0
-        new = np.flatnonzero(named & (self.positions < 0)).astype(np.int32)
-        self.positions[new] = np.arange(len(self), len(self) + len(new))
+        new = np.sort(_claim(self.positions, nodes.astype(np.int32, copy=False)))
+        self.positions[new] = np.arange(len(self), len(self) + len(new), dtype=np.int32)
         self.nodes = np.concatenate([self.nodes, new])
+
+
+@cached_jit
+def _claim(positions: np.ndarray, nodes: np.ndarray) -> np.ndarray:
+    """The distinct nodes that have no position yet. They get one, for now any."""
+    new, count = np.empty(len(nodes) + 1, np.int32), 0
+    for node in nodes:
+        new[np.uint64(count)] = node
+        count += positions[np.uint32(node)] < 0
+        positions[np.uint32(node)] = max(positions[np.uint32(node)], 0)
+    return new[:count]
+
+
+class _Crowd:
+    """One side's nodes that have more edges in a view than the fan-out. The others keep all theirs, with no draw."""
+
+    def __init__(self, edges: ShardEdges, side: Side, view: int | None, fanout: int) -> None:
+        self._edges, self._side, self._view, self._fanout = edges, side, view, fanout
+        ends = edges.ends[side]
+        if side == "user":
+            self.degrees = edges.user_degrees[:, -1 if view is None else view]
+        else:
+            self.degrees = np.bincount(ends.take(members(edges, view)), minlength=edges.counts[side])
+        self._crowded = self.degrees > fanout
+        self._theirs = self._crowded.take(ends) if self._crowded.any() else None
+
+    @functools.cached_property
+    def _graph(self) -> tuple[Any, np.ndarray]:
+        return heterograph(self._edges, [self._view], self._theirs), members(self._edges, self._view, self._theirs)
+
+    def draw(self, frontier: Frontier, seed: int) -> np.ndarray:
+        """Marks the edges into the frontier that are kept."""
+        edges = self._edges
+        chosen = (frontier.positions >= 0).take(edges.ends[self._side])
+        if self._theirs is not None and len(nodes := frontier.nodes[self._crowded[frontier.nodes]]):
+            graph, ids = self._graph
+            chosen &= ~self._theirs
+            chosen[ids.take(_sample_neighbours(graph, self._side, self._view, nodes, self._fanout, seed))] = True
+        return chosen if self._view is None else chosen & in_view(edges.message_masks, self._view)
 
 
 class Sampler:
@@ -38,15 +77,10 @@ class Sampler:
 
     def __init__(self, edges: ShardEdges, settings: TrainSettings) -> None:
         self.edges = edges
-        self._fanouts: dict[Side, int | None] = {"user": settings.user_fanout, "item": settings.item_fanout}
-        views: list[int | None] = [*range(edges.views)] if settings.fanout_per_view else [None]
-        self._members = {view: members(edges, view) for view in views}
-        self._graph = functools.cache(lambda view: heterograph(edges, [view]))
-        self._degrees = {
-            (side, view): np.bincount(edges.ends[side][chosen], minlength=edges.counts[side])
-            for side in SIDES
-            for view, chosen in self._members.items()
-        }
+        limits = settings.user_fanout, settings.item_fanout
+        self._fanouts = {side: limit or len(edges) + 1 for side, limit in zip(SIDES, limits, strict=True)}
+        self._views: list[int | None] = [*range(edges.views)] if settings.fanout_per_view else [None]
+        self._crowds: dict[tuple[Side, int | None], _Crowd] = {}
 
     def sample(self, seeds: dict[Side, Frontier], held_out: np.ndarray | None, rng: np.random.Generator) -> Blocks:
         """The blocks of the seeds, which grow into the input nodes. Edges marked in `held_out` carry no message."""
@@ -55,43 +89,34 @@ class Sampler:
         counts = [{side: len(seeds[side]) for side in SIDES}]
         for sides in reversed(self.edges.wiring.layers):
             drawn = {side: self._draw(side, seeds[side], held_out, rng) for side in sides}
-            for side, (chosen, _, _) in drawn.items():
-                seeds[OTHER[side]].add(self.edges.ends[OTHER[side]].take(chosen))
+            ends = {side: {end: self.edges.ends[end][drawn[side][0]] for end in SIDES} for side in sides}
+            for side in sides:
+                seeds[OTHER[side]].add(ends[side][OTHER[side]])
             counts.insert(0, {side: len(seeds[side]) for side in SIDES})
-            positions = {side: seeds[side].positions for side in SIDES}
             hops.insert(0, {})
             for side, (chosen, masks, scale) in drawn.items():
                 # An item hears only this shard's users, who stand for all the shards'.
                 scale *= (self.edges.shards if side == "item" else 1) / (kept_share or 1)
-                sizes = {side: counts[1][side], OTHER[side]: counts[0][OTHER[side]]}
-                hops[0][side] = self.edges.hop(side, chosen, masks, scale, positions, sizes, trainable=True)
+                nodes = {side: seeds[side].nodes[: counts[1][side]], OTHER[side]: seeds[OTHER[side]].nodes}
+                places = {end: seeds[end].positions.take(ends[side][end]) for end in SIDES}
+                hops[0][side] = self.edges.hop(side, chosen, masks, scale, nodes, places)
         nodes = {"user": seeds["user"].nodes + self.edges.first_user, "item": seeds["item"].nodes}
         return Blocks({side: torch.from_numpy(nodes[side]).long() for side in SIDES}, hops, counts)
 
     def _draw(
         self, side: Side, frontier: Frontier, held_out: np.ndarray | None, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Edges into the frontier, the views that each counts in, and [views or 1, nodes] how many edges a node's
+        """Edges into the frontier, the views that each counts in, and [views or 1, frontier] how many edges a node's
         drawn one stands for."""
         edges, masks, scales = [], [], []
-        fanout = self._fanouts[side] or len(self.edges) + 1
-        for view in list(self._members)[: self.edges.wiring.routes[side].views]:
-            degrees, seed = self._degrees[side, view], int(rng.integers(2**31))
-            crowded = degrees > fanout
-            # A node within the fan-out keeps all its edges, so only the others need a draw.
-            chosen = ((frontier.positions >= 0) & ~crowded).take(self.edges.ends[side])
-            if len(nodes := frontier.nodes[crowded[frontier.nodes]]):
-                drawn = _sample_neighbours(self._graph(view), side, view, nodes, fanout, seed)
-                chosen[self._members[view].take(drawn)] = True
-            if view is not None:
-                chosen &= in_view(self.edges.message_masks, view)
+        for view in self._views[: self.edges.wiring.routes[side].views]:
+            if (side, view) not in self._crowds:
+                self._crowds[side, view] = _Crowd(self.edges, side, view, self._fanouts[side])
+            chosen = self._crowds[side, view].draw(frontier, int(rng.integers(2**31)))
             edges.append(np.flatnonzero(chosen if held_out is None else chosen & ~held_out))
-            masks.append(
-                self.edges.message_masks.take(edges[-1])
-                if view is None
-                else np.full(len(edges[-1]), 1 << view, np.uint64)
-            )
-            scales.append(np.maximum(degrees / fanout, 1))
+            own = self.edges.message_masks.take(edges[-1])
+            masks.append(own if view is None else np.full_like(own, 1 << view))
+            scales.append(np.maximum(self._crowds[side, view].degrees.take(frontier.nodes) / self._fanouts[side], 1))
         return np.concatenate(edges), np.concatenate(masks), np.stack(scales)
 
 

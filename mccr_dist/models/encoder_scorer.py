@@ -11,6 +11,7 @@ from torch.nn import functional
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.graph.edges import ShardEdges
+from mccr_dist.graph.hops import Hop
 from mccr_dist.jit import cached_fast_jit
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.encoder import Embeddings, Encoder
@@ -85,8 +86,9 @@ class EncoderScorer(Scorer):
         if (mixing := self.encoder.mixing(embeddings.attention, users.shard.users)) is None:
             return None
         edges, owners = self._edges(users), users.shard.user[ratings]
-        places = np.cumsum(edges.visible)[ratings] - 1
-        weights = edges.into_users(places) * mixing[0].numpy()[:, owners] * edges.visible[ratings]
+        hop, places = self._hop(users), np.searchsorted(edges.rows, ratings).clip(max=max(len(edges) - 1, 0))
+        members = hop.masks.numpy()[places] >> np.arange(len(hop.relative))[:, None] & edges.visible[ratings]
+        weights = members.astype(np.float32) * hop.weights.numpy()[:, places] * mixing[0].numpy()[:, owners]
         if embeddings.scale is not None:
             weights *= embeddings.scale.cpu().numpy()[owners, 0]
         sent, vectors = self.items.sent[0][0].cpu().numpy(), self.item_vectors.cpu().numpy()
@@ -103,6 +105,9 @@ class EncoderScorer(Scorer):
             wiring, history = self.encoder.wiring, users.history if self.encoder.timed else None
             users.memo[key] = ShardEdges(users.graph, users.index, wiring, users.with_validation, users.shard, history)
         return users.memo[key]
+
+    def _hop(self, users: UserBatch) -> Hop:
+        return self._edges(users).whole_hop("user", self.encoder.sizes.items)[0]
 
     def _users(self, users: UserBatch) -> Embeddings:
         if self not in users.memo:
@@ -140,7 +145,7 @@ def _credit(
 def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> ExposureScorer | None:
     if encoder.exposure is None:
         return None
-    return ExposureScorer.of(encoder.exposure, Snapshot(graph, with_validation).item_state(), encoder.sizes.items)
+    return ExposureScorer.of(encoder.exposure, Snapshot(graph, with_validation), encoder.sizes.items)
 
 
 def _sum_group(

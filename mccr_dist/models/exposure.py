@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mccr_dist.data.features import ITEM_FEATURES, USER_FEATURES, ItemState
+from mccr_dist.data.features import ITEM_FEATURES, USER_FEATURES, ItemFeatures
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.graph.wiring import Side
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
@@ -47,17 +48,22 @@ class ExposureScorer(Scorer):
 
     @classmethod
     @torch.no_grad()
-    def of(cls, module: Exposure, state: ItemState, items: int) -> "ExposureScorer":
+    def of(cls, module: Exposure, snapshot: Snapshot, items: int) -> "ExposureScorer":
         """Of the first `items`."""
+
+        def known() -> tuple[np.ndarray, np.ndarray]:
+            state = snapshot.item_state()
+            return ItemFeatures.of(state, snapshot.ages)(state), np.where(state.ratings > 0, 0, _UNRATED).astype("f4")
+
         device = module.item_hidden.weight.device
-        offset = torch.from_numpy(np.where(state.ratings[:items] > 0, 0, _UNRATED).astype(np.float32))
-        return cls(module, module("item", torch.from_numpy(state.features[:items]).to(device)), offset.to(device))
+        features, offset = (torch.from_numpy(one[:items]).to(device) for one in snapshot.once(Exposure, known))
+        return cls(module, module("item", features), offset)
 
     @torch.no_grad()
     def score(self, users: UserBatch, view: int = 0) -> Scores:
         if self not in users.memo:
             visible, now = users.shard.visible(users.with_validation), users.snapshot.moment
-            features = torch.from_numpy(users.history.user_features(visible, now))
+            features = torch.from_numpy(users.history.user_features(np.flatnonzero(visible), now))
             users.memo[self] = self.module("user", features.to(self.items.device))
         rows = torch.from_numpy(users.rows).to(self.items.device)
         return Scores(functional.embedding(rows, users.memo[self]), self.items, self.offset)

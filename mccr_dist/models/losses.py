@@ -11,7 +11,7 @@ from mccr_dist.config.model import LossSettings
 from mccr_dist.graph.wiring import Blocks
 from mccr_dist.models.encoder import Embeddings, Encoder, mean
 from mccr_dist.models.ops.softmax import SharedNegatives
-from mccr_dist.models.ops.sparse import Pairs
+from mccr_dist.models.ops.sparse import Pairs, all_dots
 
 LEAST_PROPENSITY = 0.1
 IMPUTED_WEIGHT = 0.2
@@ -54,9 +54,9 @@ class MicroBatch:
         return loss_terms(encoder, self, settings)
 
 
-def propensities(counts: np.ndarray) -> np.ndarray:
+def propensities(counts: np.ndarray, largest: float | None = None) -> np.ndarray:
     """Each item's chance of being seen: the root of its count over the largest, clipped from below."""
-    return np.maximum(np.sqrt((counts / max(counts.max(), 1)).astype(np.float32)), LEAST_PROPENSITY)
+    return np.maximum(np.sqrt((counts / (largest or max(counts.max(), 1))).astype(np.float32)), LEAST_PROPENSITY)
 
 
 def margins(scores: Tensor, size: int) -> Tensor:
@@ -96,7 +96,7 @@ def softmax_loss(
     """
     front = front or items
     rest = batch.log_denominators(users.with_exposure(), front.with_exposure(), front.offsets(0))
-    lead = _raw_scores(batch.pairs, users, items, 0) - rest.index_select(0, batch.pairs.users)
+    lead = _raw_scores([(batch.pairs, 0)], users, items)[0] - rest.index_select(0, batch.pairs.users)
     return _weighted_mean(functional.softplus(-lead), batch.weights)
 
 
@@ -111,8 +111,12 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
     users, items = encoder(batch.blocks)
     front = items if batch.front is None else items.first(batch.front)
 
+    lists = [(group.pairs, view) for view, groups in enumerate(batch.comparisons) for group in groups]
+    lists += [(batch.imputed.pairs, 0)] if batch.imputed is not None else []
+    raw = dict(zip((id(pairs) for pairs, _ in lists), _raw_scores(lists, users, front), strict=True))
+
     def scores(pairs: Pairs, view: int) -> Tensor:
-        found = _raw_scores(pairs, users, front, view)
+        found = raw[id(pairs)]
         if batch.popularity is not None and not view:
             return (functional.elu(found) + 1) * batch.popularity[pairs.items]
         if settings.kind != "cpr" and encoder.settings.negative_slope != 1:
@@ -142,15 +146,25 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
     return terms
 
 
-def _raw_scores(pairs: Pairs, users: Embeddings, items: Embeddings, view: int) -> Tensor:
-    if view and users.criteria and users.scale is not None:
-        dots = pairs.dots(users.criteria[view - 1], items.vectors(view)) * users.scale[pairs.users, 0]
+def _raw_scores(lists: list[tuple[Pairs, int]], users: Embeddings, items: Embeddings) -> list[Tensor]:
+    """Those of some lists of pairs, each in its view."""
+    if not lists:
+        return []
+    pairs = [one for one, _ in lists]
+    own = [users.criteria[view - 1] if view and users.criteria else users.overall for _, view in lists]
+    if items.criteria:
+        found = [one.dots(vectors, items.vectors(view)) for (one, view), vectors in zip(lists, own, strict=True)]
     else:
-        dots = pairs.dots(users.vectors(view), items.vectors(view))
-    if users.exposure is not None and items.exposure is not None:
-        dots = dots + pairs.dots(users.exposure, items.exposure)
-    bias = items.offsets(view)
-    return dots if bias is None else dots + bias.index_select(0, pairs.items)
+        found = all_dots(pairs, own, items.overall)
+    for index, (one, view) in enumerate(lists):
+        if view and users.criteria and users.scale is not None:
+            found[index] = found[index] * users.scale[one.users, 0]
+        if (bias := items.offsets(view)) is not None:
+            found[index] = found[index] + bias.index_select(0, one.items)
+    if users.exposure is None or items.exposure is None:
+        return found
+    exposures = all_dots(pairs, [users.exposure] * len(pairs), items.exposure)
+    return [taste + exposure for taste, exposure in zip(found, exposures, strict=True)]
 
 
 def _weighted_mean(values: Tensor, weights: Tensor) -> Tensor:

@@ -54,8 +54,8 @@ def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent, among:
     total = torch.zeros(encoder.wiring.routes["item"].views, height, encoder.message_width(), device=device)
     for edges in shards:
         messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
-        rated = np.flatnonzero(np.bincount(edges.ends["item"])[:size])
-        sums = to_device(edges.whole_hop("item", rated), device)(messages)
+        hop, rated = edges.whole_hop("item", size)
+        sums = to_device(hop, device)(messages)
         rows = torch.from_numpy(rated if among is None else np.searchsorted(among, rated)).to(device)
         for view, part in zip(total, sums, strict=True):
             view.index_add_(0, rows, part)
@@ -72,8 +72,7 @@ def _user_history(encoder: Encoder, edges: ShardEdges, sent: Sent) -> tuple[Tens
     nodes = torch.from_numpy(edges.shard.stored_rows + edges.first_user).to(device)
     history = [encoder.start("user", nodes)]
     if any(sent):
-        items = None if encoder.sizes.items == edges.counts["item"] else np.arange(encoder.sizes.items)
-        hop = to_device(edges.whole_hop("user", items), device)
+        hop = to_device(edges.whole_hop("user", encoder.sizes.items)[0], device)
         for layer, messages in enumerate(sent):
             if messages:
                 history.append(encoder.update(layer, "user", history[-1], hop(messages)))

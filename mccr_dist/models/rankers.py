@@ -70,7 +70,7 @@ def with_dials(ranker: Ranker, data: Dataset, lists: ListSettings) -> Ranker:
 
 
 def trending_likes(ranker: Ranker, view: int) -> np.ndarray:
-    return cast(TrendingScorer, ranker.others["trending"]).likes(view)
+    return cast(TrendingScorer, ranker.others["trending"]).likes[:, view]
 
 
 def list_ranker(ranker: Ranker, data: Dataset, job: Job, allowed: np.ndarray) -> Ranker:

@@ -1,16 +1,13 @@
 """The same list for everyone: the items that were liked most of late."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from pydantic import Field
 
 from mccr_dist.config.model import ModelSettings
-from mccr_dist.data.shards import GraphStore
-from mccr_dist.data.snapshot import Snapshot
-from mccr_dist.models.base import Dataset, Fitted, Fitting, Model, Source
+from mccr_dist.models.base import Dataset, Fitted, Fitting, Model
 from mccr_dist.ranking.scorer import OffsetScorer, Scorer, Scores, UserBatch
 from mccr_dist.store.formats import Arrays
 
@@ -25,18 +22,11 @@ class TrendingSettings(ModelSettings):
 
 @dataclass(eq=False)
 class TrendingScorer(Scorer):
-    snapshot: Snapshot
-    half_life: float
-    _likes: dict[int, np.ndarray] = field(default_factory=dict)
-
-    def likes(self, view: int = 0) -> np.ndarray:
-        """Each item's likes in a view, weighted by age."""
-        if view not in self._likes:
-            self._likes[view] = self.snapshot.decayed(self.half_life, view)
-        return self._likes[view]
+    likes: np.ndarray
+    """[items, views], weighted by age."""
 
     def score(self, users: UserBatch, view: int = 0) -> Scores:
-        return Scores.plain(users, torch.tensor(self.likes(view), dtype=torch.float32))
+        return Scores.plain(users, torch.tensor(self.likes[:, view], dtype=torch.float32))
 
 
 class Trending(Model):
@@ -44,23 +34,28 @@ class Trending(Model):
     settings: TrendingSettings
 
     def fit(self, fitting: Fitting) -> Fitted:
-        half_life = self.settings.half_life or _best_half_life(fitting)
-        weights = {which: {"half_life": np.array([half_life])} for which in fitting.datasets}
+        """The half-life is chosen only at a cold start. The likes are always counted anew."""
+        earlier = fitting.source and fitting.source.weights("final")
+        half_life = self.settings.half_life or (float(earlier["half_life"][0]) if earlier else _best_half_life(fitting))
+        weights = {
+            which: {"half_life": np.array([half_life]), "likes": _likes(data, half_life)}
+            for which, data in fitting.datasets.items()
+        }
         return Fitted(weights, {"chosen": {"half_life": half_life}})
 
-    def keeps(self, source: Source, fitting: Fitting) -> dict[str, Any]:
-        """The half-life is chosen only at a cold start."""
-        return {}
-
-    def carried_over(self, weights: Arrays, source: GraphStore, graph: GraphStore, seed: int) -> Arrays:
-        return weights
-
     def scorer(self, weights: Arrays, data: Dataset) -> Scorer:
-        return TrendingScorer(data.snapshot, float(weights["half_life"][0]))
+        """An earlier release stored only the half-life."""
+        return TrendingScorer(weights["likes"] if "likes" in weights else _likes(data, float(weights["half_life"][0])))
+
+
+def _likes(data: Dataset, half_life: float) -> np.ndarray:
+    views = range(len(data.graph.info.views))
+    return data.snapshot.all_decayed([half_life] * len(views), views, data.map).astype(np.float32)
 
 
 def _best_half_life(fitting: Fitting) -> float:
-    snapshot = fitting.datasets["selected"].snapshot
-    if not snapshot.clock.dated:
+    data = fitting.datasets["selected"]
+    if not data.snapshot.clock.dated:
         return HALF_LIVES[0]
-    return HALF_LIVES[int(np.argmax(fitting.accuracy([OffsetScorer(snapshot.decayed(one, 0)) for one in HALF_LIVES])))]
+    likes = data.snapshot.all_decayed(HALF_LIVES, [0] * len(HALF_LIVES), data.map)
+    return HALF_LIVES[int(np.argmax(fitting.accuracy([OffsetScorer(one) for one in likes.T])))]

@@ -73,7 +73,7 @@ class UserBatch:
         """The same, with each user's later likes weighing more."""
         if "recent likes" not in self.memo:
             visible = self.shard.visible(self.with_validation)
-            weights = self.history.recency(visible)[in_view(self.shard.masks[visible], 0)]
+            weights = self.history.recency(np.flatnonzero(visible))[in_view(self.shard.masks[visible], 0)]
             self.memo["recent likes"] = self.shard.liked(self.with_validation, self.graph.info.items, weights)
         return replace(self, liked=self.memo["recent likes"][self.rows])
 

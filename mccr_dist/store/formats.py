@@ -6,10 +6,15 @@ together with its checksum, and other readers open it as usual. The first releas
 
 import hashlib
 import inspect
+import json
+import mmap
+import os
 import re
+import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,19 +29,26 @@ from mccr_dist.store.id_types import as_text
 from mccr_dist.store.location import Location
 
 FORMAT = 1
+MODEL_FORMAT = 2
+"""That of a model's manifest, so that a release which could not score from the model still reads the run's lists."""
 T = TypeVar("T")
 Arrays = dict[str, np.ndarray]
 
 _CRC_KEY, _BLANK = "mccr.crc32", b"00000000"
 # The key and its value as Parquet's footer and a safetensors header spell them.
 _CRC = re.compile(rb'mccr\.crc32(?:\x18\x08|":")(.{8})', re.DOTALL)
+_MAPPED_TYPES = {"I16": "<i2", "I32": "<i4", "I64": "<i8", "F32": "<f4"}
 _METADATA = b'{"__metadata__":{'
 # The manifests of models and checkpoints hold the SHA-256 of their files, which so need no second checksum.
 _IN_A_MANIFEST = re.compile(r"/(model|checkpoints/v\d+)/[^/]+$")
 
 
 def write_manifest(location: Location, content: Mapping[str, Any]) -> None:
-    location.write_json({"format": FORMAT, **content})
+    location.write_json({"format": _format_of(location), **content})
+
+
+def _format_of(location: Location) -> int:
+    return MODEL_FORMAT if location.uri.endswith("/model/manifest.json") else FORMAT
 
 
 def read_manifest(location: Location) -> dict[str, Any] | None:
@@ -50,8 +62,8 @@ def read_manifest(location: Location) -> dict[str, Any] | None:
 def checked_manifest(content: Any, location: Location) -> dict[str, Any]:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise DamagedFile(f"{location} was not written by mccr-dist: it has no format version. Move it away.")
-    if (version := content.pop("format")) > FORMAT:
-        raise InputError(f"{location} has format {version}, and this release reads up to {FORMAT}. Upgrade mccr-dist.")
+    if (version := content.pop("format")) > (newest := _format_of(location)):
+        raise InputError(f"{location} has format {version}, and this release reads up to {newest}. Upgrade mccr-dist.")
     return content
 
 
@@ -80,6 +92,24 @@ def read_arrays(location: Location, sha256: str | None = None) -> Arrays:
             raise _damaged(location, "fails its checksum")
         _verify(location, data)
         return safetensors.numpy.load(data)
+
+
+def map_arrays(location: Location) -> Arrays:
+    """Like `read_arrays`, but only the pages in use take memory. A remote file is first copied to a temporary one."""
+    with reading(location), Path(location.uri).open("rb") if location.is_local else tempfile.TemporaryFile() as file:
+        if not location.is_local:
+            file.write(location.read_bytes())
+            file.flush()
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if file.seek(0, os.SEEK_END) else b""
+        if not _verify(location, data):
+            raise _damaged(location, "has lost its checksum")
+    start = 8 + int.from_bytes(data[:8], "little")
+    entries = {name: entry for name, entry in json.loads(data[8:start]).items() if name != "__metadata__"}
+    body = np.frombuffer(data, np.uint8, offset=start)
+    return {
+        name: body[slice(*entry["data_offsets"])].view(_MAPPED_TYPES[entry["dtype"]]).reshape(entry["shape"])
+        for name, entry in entries.items()
+    }
 
 
 def write_table(location: Location, table: pa.Table, **options: Any) -> None:
@@ -149,9 +179,9 @@ def _damaged(location: Location, how: str) -> DamagedFile:
     return DamagedFile(f"{location} {how}. Restore it, or start a new run.")
 
 
-def _checksum(data: bytes) -> tuple[slice, bytes] | None:
+def _checksum(data: bytes | mmap.mmap) -> tuple[slice, bytes] | None:
     """Where a file holds its checksum, and what belongs there. Only the metadata is searched, never the ids in it."""
-    if data.startswith(b"PAR1"):
+    if data[:4] == b"PAR1":
         found = [*_CRC.finditer(data, max(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), 0))][-1:]
     else:
         found = [*_CRC.finditer(data, 0, 64)]
@@ -168,7 +198,7 @@ def _with_checksum(data: bytes) -> bytes:
     return b"".join([view[: place.start], value, view[place.stop :]])
 
 
-def _verify(location: Location, data: bytes) -> bool:
+def _verify(location: Location, data: bytes | mmap.mmap) -> bool:
     """Whether the file has a checksum. Raises DamagedFile where it is wrong."""
     if (found := _checksum(data)) and data[found[0]] != found[1]:
         raise _damaged(location, "fails its checksum")

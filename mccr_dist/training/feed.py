@@ -81,8 +81,7 @@ class Feed:
         if index in self._makers:
             return self._makers[index]
         edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
-        parts = edges, self._job, self._encoder
-        maker = TimedBatchMaker(*parts) if self._encoder.timed else BatchMaker(*parts, self.per_step)
+        maker = (TimedBatchMaker if self._encoder.timed else BatchMaker)(edges, self._job, self._encoder, self.per_step)
         if self._room > 0:
             self._makers[index] = maker
             self._room -= len(edges)

@@ -98,23 +98,42 @@ def random_rows(users: np.ndarray, pool: np.ndarray, rng: np.random.Generator) -
     return Rows(users[:, None], first, second, np.ones(len(users), np.float32), len(users))
 
 
-def shared_negatives(
-    cumulative: np.ndarray, draws: int, rng: np.random.Generator, part: np.ndarray | int = 0, parts: int = 1
-) -> tuple[np.ndarray, np.ndarray]:
-    """Distinct items, drawn by their `cumulative` chances, and the log of how many items each stands for.
+@dataclass(frozen=True)
+class Pool:
+    """The items that may be negatives: all that have ratings, or a sample in which each `stands_for` several.
 
-    Each draw has its own stratum of the chances, and falls in the given `part` of it.
+    They are drawn by the root of their counts, of which `largest` is the largest, or from `even` all alike.
     """
-    points = (np.arange(draws) + (part + rng.random(draws)) / parts) / draws
-    drawn = np.searchsorted(cumulative, np.minimum(points, np.nextafter(1, 0)), side="right")
-    items, times = np.unique(drawn, return_counts=True)
-    chances = cumulative[items] - np.where(items > 0, cumulative[items - 1], 0)
-    return items, np.log(times / (draws * chances)).astype(np.float32)
 
+    items: np.ndarray
+    stands_for: np.ndarray
+    cumulative: np.ndarray
+    even: np.ndarray
+    largest: float
 
-def grouped_negatives(
-    cumulative: np.ndarray, draws: int, groups: int, rng: np.random.Generator
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """`shared_negatives` for each group. They divide every stratum, so each item comes up about as often as is due."""
-    parts = rng.permuted(np.broadcast_to(np.arange(groups)[:, None], (groups, draws)), axis=0)
-    return [shared_negatives(cumulative, draws, rng, part, groups) for part in parts]
+    @classmethod
+    def of(cls, counts: np.ndarray, items: np.ndarray | None = None, stands_for: np.ndarray | None = None) -> "Pool":
+        rated = np.flatnonzero(counts)
+        items = (rated if items is None else items[rated]).astype(np.int32)
+        stands_for = np.ones(len(rated), np.float32) if stands_for is None else stands_for[rated]
+        cumulative, even = np.cumsum(np.sqrt(counts[rated], dtype=np.float64) * stands_for), items
+        if (stands_for != 1).any():
+            weights = np.cumsum(stands_for, dtype=np.float64)
+            even = items[np.searchsorted(weights, (np.arange(len(items)) + 0.5) * (weights[-1] / len(items)))]
+        return cls(items, stands_for, cumulative / cumulative[-1:], even, float(counts.max(initial=1)))
+
+    def negatives(self, draws: int, groups: int, rng: np.random.Generator) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each group, distinct items and the log of how many items each stands for.
+
+        Each draw has its own stratum of the chances, which the groups divide, so each item comes up as often as is due.
+        """
+        parts = rng.permuted(np.broadcast_to(np.arange(groups)[:, None], (groups, draws)), axis=0)
+        points = (np.arange(draws) + (parts + rng.random((groups, draws))) / groups) / draws
+        found = []
+        for drawn in np.searchsorted(self.cumulative, np.minimum(points, np.nextafter(1, 0)), side="right"):
+            firsts = np.flatnonzero(np.diff(drawn, prepend=-1))
+            places, times = drawn[firsts], np.diff(firsts, append=draws)
+            chances = self.cumulative[places] - np.where(places > 0, self.cumulative[places - 1], 0)
+            weights = times * self.stands_for[places] / (draws * chances)
+            found.append((self.items[places], np.log(weights).astype(np.float32)))
+        return found

@@ -13,6 +13,7 @@ from mccr_dist.graph.wiring import SIDES
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.losses import MicroBatch
 from mccr_dist.training.batches import Assembler
+from mccr_dist.training.negatives import Pool
 
 REACH = 0.3
 """A moment's chance falls by e over this share of the ratings, going back."""
@@ -22,36 +23,47 @@ _EARLIEST = 0.1
 class TimedBatchMaker:
     """Makes one shard's micro-batches. Each follows from the seed, the step and its slot in the step."""
 
-    def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder) -> None:
-        self.edges, self._job, self._encoder = edges, job, encoder
-        elapsed = edges.snapshot.clock.elapsed[: edges.snapshot.moment + 1]
-        shares = elapsed / elapsed[-1]
-        # By moment, from 1: the period that follows it, weighted by its size and its nearness.
-        chances = np.diff(shares)[1:] * np.exp((shares[1:-1] - 1) / REACH) * np.where(shares[1:-1] < _EARLIEST, 0.01, 1)
-        self._chances = chances / chances.sum()
+    def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder, micro_batches: int = 1) -> None:
+        self.edges, self._job, self._encoder, self._pairs = edges, job, encoder, (micro_batches + 1) // 2
+        clock, now = edges.snapshot.clock, edges.snapshot.moment
+        self._moments = clock.training_moments[clock.training_moments < now]
+        # By moment: the ratings up to the next one, weighted by their nearness.
+        shares = clock.elapsed[[*self._moments, now]] / clock.elapsed[now]
+        chances = np.diff(shares) * np.exp((shares[:-1] - 1) / REACH) * np.where(shares[:-1] < _EARLIEST, 0.01, 1)
+        self._cumulative = np.cumsum(chances) / chances.sum()
 
     def make(self, step: int, slot: int) -> MicroBatch:
-        rng = np.random.default_rng([self._job.seed, step, slot])
-        return self.at(1 + int(rng.choice(len(self._chances), p=self._chances)), rng)
+        """A late moment costs more than an early one. So the second half of a step's slots mirrors the draws of the
+        first, which gives the workers about equal loads."""
+        draw = np.random.default_rng([self._job.seed, step, slot % self._pairs, 1]).random()
+        place = np.searchsorted(self._cumulative[:-1], draw if slot < self._pairs else 1 - draw)
+        return self.at(int(self._moments[place]), np.random.default_rng([self._job.seed, step, slot]))
 
     def at(self, moment: int, rng: np.random.Generator) -> MicroBatch:
         """The targets are the next window's ratings, of those users and items that there are at the moment."""
-        clock, history = self.edges.snapshot.clock, self.edges.history
-        end = int(np.searchsorted(clock.elapsed, clock.elapsed[moment] + clock.window))
-        past, known = self.edges.at(moment), self.edges.at(min(end, self.edges.snapshot.moment))
-        items, degrees = past.snapshot.item_state(), past.degrees["user"]
-        held = ~past.visible[known.visible]
-        held[held] = (degrees[known.ends["user"][held], -1] > 0) & (items.ratings[known.ends["item"][held]] > 0)
+        edges, history, clock = self.edges, self.edges.history, self.edges.snapshot.clock
+        end = min(int(np.searchsorted(clock.elapsed, clock.elapsed[moment] + clock.window)), edges.snapshot.moment)
+        coming = np.flatnonzero(edges.visible & (history.period >= moment) & (history.period < end))
+        active = np.zeros(edges.shard.users, bool)
+        active[edges.shard.user.take(coming)] = True
+        past = edges.at(moment, None if any("item" in sides for sides in edges.wiring.layers) else active)
+        known, snapshot, degrees = edges.at(end, active), past.snapshot, past.user_degrees
+        seen = snapshot.item_state(edges.shard.item.take(coming)).ratings > 0
+        coming = coming[seen & (degrees[edges.shard.user.take(coming), -1] > 0)]
+        held = np.zeros(len(known), bool)
+        held[np.searchsorted(known.rows, coming)] = True
 
         scored = degrees[:, [*range(1 + self._encoder.scored_criteria), -1]]
         factors = self._encoder.criterion_factors(criterion_distribution(scored))
-        targets = np.bincount(known.ends["user"][held], minlength=len(degrees))
-        sampler = Sampler(past, self._job.train)
-        assembler = Assembler(known, sampler, self._job.loss, self._encoder, factors, items.recent, targets)
-        batch = assembler.assemble(held, None, rng)
+        targets, sample = np.bincount(edges.shard.user.take(coming), minlength=len(degrees)), snapshot.item_sample
+        pool = snapshot.once(Pool, lambda: Pool.of(sample.recent, sample.items, sample.stands_for))
+        parts = Sampler(past, self._job.train), self._job.loss, self._encoder, factors, pool
+        batch = Assembler(known, *parts, lambda items: snapshot.item_state(items).recent, targets).assemble(
+            held, None, rng
+        )
 
-        blocks, found = batch.blocks, {"user": history.user_features(past.visible, moment), "item": items.features}
-        first = {"user": past.first_user, "item": 0}
-        seeds = {side: blocks.nodes[side][: blocks.counts[-1][side]].numpy() - first[side] for side in SIDES}
-        features = {side: torch.from_numpy(found[side][seeds[side]]) for side in SIDES}
-        return replace(batch, blocks=replace(blocks, features=features))
+        users, items = (nodes[: batch.blocks.counts[-1][side]].numpy() for side, nodes in batch.blocks.nodes.items())
+        of_users = history.user_features(past.rows, moment)[users - past.first_user]
+        features = {"user": of_users, "item": sample.features(snapshot.item_state(items))}
+        blocks = replace(batch.blocks, features={side: torch.from_numpy(features[side]) for side in SIDES})
+        return replace(batch, blocks=blocks)

@@ -28,7 +28,7 @@ def test_usable_times_hold_out_the_future_and_never_divide_a_day(tmp_path, unit)
     assert rows[rows.role == VALIDATION].time.min() > rows[rows.role == TRAINING].time.max()
     assert 0.03 < (rows.role == VALIDATION).mean() < 0.13
     for with_validation in (False, True):
-        at_the_time = graph.timeline.degrees(graph.timeline.clock.now(with_validation), graph.info.items)
+        at_the_time = Snapshot(graph, True).at(graph.timeline.clock.now(with_validation)).degrees
         assert np.array_equal(at_the_time, graph.item_degrees(with_validation))
 
 

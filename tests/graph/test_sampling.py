@@ -160,3 +160,16 @@ def test_a_hops_gradient_is_its_transpose(tiny, route):
     senders, upstream = torch.ones(graph.info.items, 2, requires_grad=True), torch.rand(4, graph.info.users, 2)
     hop([senders]).backward(upstream)
     assert_close(senders.grad, (likes(graph, rows).mT @ upstream.double()).sum(0))
+
+
+@routes
+@pytest.mark.parametrize("side", SIDES)
+def test_the_hop_that_a_gpu_runs_gives_the_same_sums_and_gradients(tiny, route, side):
+    edges = edges_of(tiny()[0], route)
+    hop = sampler_of(edges, 5, 5).sample(seeds_of(edges), None, np.random.default_rng(0)).hops[0][side]
+    count = 1 if route.degrees == "rated" else 4
+    sent = [torch.randn(edges.counts[OTHER[side]], 3, requires_grad=True) for _ in range(count)]
+    fast, plainly, upstream = hop(sent), hop.plainly(sent), torch.randn(4, edges.counts[side], 3)
+    assert_close(fast, plainly)
+    for one, other in zip(*(torch.autograd.grad(sums, sent, upstream) for sums in (fast, plainly)), strict=True):
+        assert_close(one, other)

@@ -154,7 +154,7 @@ def test_the_softmax_loss_has_the_gradients_of_its_formula():
     weights = torch.tensor([1, 1, 0.5, 2])
     negatives, correction = torch.tensor([0, 1, 3, 3, 2]), torch.tensor([2, 3, 0.5, 4, 1.5]).log()
     rated, sizes = torch.tensor([[0, 0], [1, 1]]), ([3, 1], [3, 2], [1, 1])
-    batch = SharedNegatives(Pairs.of(user, liked, 4, 7), weights, correction, rated, negatives, sizes)
+    batch = SharedNegatives(Pairs.of(user, liked), weights, correction, rated, negatives, sizes)
     catalogue = Embeddings(items, bias=bias)
     found = softmax_loss(batch, Embeddings(users), catalogue, catalogue.first(4))
 
@@ -172,9 +172,10 @@ def test_dot_products_of_repeated_pairs_and_their_gradients(count):
     rng = np.random.default_rng(count)
     left, right = rng.integers(4, size=count), rng.integers(5, size=count)
     users, items = (torch.tensor(rng.normal(size=(rows, 3)), requires_grad=True) for rows in (6, 5))
-    pairs, weights = Pairs.of(left, right, 6, 5), torch.from_numpy(rng.normal(size=count))
+    pairs, weights = Pairs.of(left, right), torch.from_numpy(rng.normal(size=count))
     found, expected = pairs.dots(users, items), (users @ items.T)[left, right]
     assert_close(found, expected, 1e-12)
+    assert_close(pairs.plain_dots(users, items), expected, 1e-12)
     for one, other in zip(*(torch.autograd.grad(d @ weights, (users, items)) for d in (found, expected)), strict=True):
         assert_close(one, other, 1e-12)
 
@@ -189,5 +190,5 @@ def test_centred_rows_and_their_gradient():
 
 def test_a_view_with_no_targets_adds_no_loss():
     nobody = np.zeros(0, np.int32)
-    group = Comparisons(Pairs.of(nobody, nobody, 0, 0), 1, 0, torch.zeros(0))
+    group = Comparisons(Pairs.of(nobody, nobody), 1, 0, torch.zeros(0))
     assert comparison_loss([group], [torch.zeros(0)]) == 0

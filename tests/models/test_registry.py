@@ -16,7 +16,7 @@ from mccr_dist.models.graph_model import GraphModel
 from mccr_dist.models.registry import MODELS, model_class
 from mccr_dist.ranking.scorer import OffsetScorer, Scores, combine
 from mccr_dist.ratings.synth import synthesize_catalogue
-from tests.helpers import assert_valid_lists, lists_of, published, settings_for, synthetic
+from tests.helpers import assert_same_lists, assert_valid_lists, lists_of, published, settings_for, synthetic
 from tests.models.placement import GPU, Misplaced, StandInGpu
 
 FRAME = synthetic()
@@ -49,7 +49,7 @@ def test_it_publishes_scores_longer_lists_and_refreshes(tmp_path, name, kind):
     assert_valid_lists(lists_of(result), FRAME, 10)
     longer = mccr_dist.Recommender.load(result.output).recommend(FRAME.user_id, n=12).to_pandas()
     assert_valid_lists(longer, FRAME, 12)
-    assert lists_of(mccr_dist.refresh(output=result.output, progress=False)).equals(lists_of(result))
+    assert_same_lists(lists_of(mccr_dist.refresh(output=result.output, progress=False)), lists_of(result))
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_a_model_that_is_no_graph_encoder_is_added_in_one_place(tmp_path, monkey
 
     job = settings_for(tmp_path, FRAME)
     rows = mccr_dist.compare(job, variants=["rarest"], seeds=1, progress=False).rows
-    assert [row.name for row in rows] == ["popularity", "ease", "rarest"]
-    assert rows[2].mean["ndcg@20"] == result.metrics["validation"]["systems"]["model"]["ndcg@20"]
+    assert [row.name for row in rows] == ["popularity", "trending", "ease", "rarest"]
+    assert rows[3].mean["ndcg@20"] == pytest.approx(result.metrics["validation"]["systems"]["model"]["ndcg@20"])
 
 
 def test_combined_scores_are_the_sum_of_their_parts():

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import scipy.sparse
 
+from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.splits import VALIDATION
 from mccr_dist.models.item_item.scorer import ItemItem
 from mccr_dist.models.store import ModelStore
@@ -34,7 +35,7 @@ def selected(result):
         arrays = models.weights("selected", models.info(), component)
         found |= {name: one[:known] if len(one) == graph.info.items else one for name, one in arrays.items()}
     pairs = ItemItem.of(models.weights("selected", models.info(), "item_item")).weights
-    trending = graph.timeline.decayed(graph.timeline.clock.cut, graph.info.items, np.ones(1), 0)[:known]
+    trending = Snapshot(graph, with_validation=False).decayed(1, 0)[:known]
     return item_ids(graph)[:known], found | {"pairs": scipy.sparse.csr_array(pairs).toarray(), "trending": trending}
 
 

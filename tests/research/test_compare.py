@@ -38,7 +38,9 @@ def test_each_seed_equals_a_whole_run_on_the_one_split(job):
 
 def test_the_split_seed_defaults_to_the_seed(tmp_path):
     def roles(name, settings):
-        return helpers.stored_edges(helpers.prepared(tmp_path / name, helpers.synthetic(), settings)).role.tolist()
+        return helpers.stored_edges(
+            helpers.prepared(tmp_path / name, helpers.synthetic(), helpers.UNDATED, settings)
+        ).role.tolist()
 
     assert roles("a", {"seed": 3}) == roles("b", {"seed": 4, "split.seed": 3}) != roles("c", {"seed": 4})
 
@@ -97,6 +99,7 @@ def test_a_resolved_job_leaves_the_variants_preset_its_say(job):
 
 
 def test_other_shards_criteria_and_training_rows_keep_the_users(job):
+    job = merge(job, helpers.UNDATED)
     sampled, _ = compare(job, evaluation={"max_users": 10})
     variants = ("graph.shards=1", "input.criteria=[aroma]", "split.drop_share=0.5")
     found, rows = compare(job, *variants, evaluation={"max_users": 10})
@@ -169,4 +172,8 @@ def test_the_command_prints_the_table_in_spite_of_a_failed_variant(mccr):
 def test_the_command_prints_json(mccr):
     code, out, _ = mccr("compare", "--seeds", "1", "--no-ease", "--json")
     assert code == 0
-    assert [(row["name"], len(row["runs"])) for row in json.loads(out)["rows"]] == [("popularity", 1), ("tuned", 1)]
+    assert [(row["name"], len(row["runs"])) for row in json.loads(out)["rows"]] == [
+        ("popularity", 1),
+        ("trending", 1),
+        ("tuned", 1),
+    ]

@@ -11,7 +11,7 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.models.losses import loss_terms
 from mccr_dist.params.ranks import Ranks
 from mccr_dist.training.feed import Feed
-from mccr_dist.training.negatives import grouped_negatives
+from mccr_dist.training.negatives import Pool
 from tests import plain
 from tests.helpers import VIEWS, placed, prepared, small_job, synthetic
 from tests.parts import compared, encoder_for, maker_for
@@ -136,11 +136,11 @@ def test_cpr_finds_the_only_tuple_that_dense_data_allows(tmp_path):
 def test_shared_negatives_each_stand_for_one_item_on_average():
     chances, rng, total = np.array([0.5, 0, 0.3, 0.15, 0.05, 0]), np.random.default_rng(0), np.zeros((3, 6))
     for _ in range(2000):
-        for group, (items, correction) in enumerate(grouped_negatives(np.cumsum(chances), 8, 3, rng)):
+        for group, (items, correction) in enumerate(Pool.of(chances**2).negatives(8, 3, rng)):
             total[group, items] += np.exp(correction)
     np.testing.assert_allclose(total / 2000, np.tile(chances > 0, (3, 1)), atol=0.08)
 
 
 def test_the_groups_together_cover_a_catalogue_that_no_one_draw_could():
-    groups = grouped_negatives(np.arange(1, 129) / 128, 16, 8, np.random.default_rng(0))
+    groups = Pool.of(np.ones(128)).negatives(16, 8, np.random.default_rng(0))
     assert sorted(np.concatenate([items for items, _ in groups])) == list(range(128))

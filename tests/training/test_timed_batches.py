@@ -23,7 +23,7 @@ def graph(tmp_path_factory):
 
 
 def moment_of(graph):
-    return int(np.searchsorted(graph.timeline.ends, FRAME.time[CUT]))
+    return int(np.searchsorted(graph.timeline.clock.ends, FRAME.time[CUT]))
 
 
 def state_at(graph, job):
@@ -31,9 +31,10 @@ def state_at(graph, job):
     moment, encoder = moment_of(graph), encoder_for(job, graph)
     past, users, items = edges_for(encoder, graph).at(moment), np.array(user_ids(graph)), np.array(item_ids(graph))
     pairs = pd.MultiIndex.from_arrays([users[past.ends["user"]], items[past.ends["item"]]])
+    features = past.snapshot.item_sample.features(past.snapshot.item_state())
     tables = (
-        pd.DataFrame(np.hstack([past.snapshot.item_state().features, past.degrees["item"]]), items),
-        pd.DataFrame(np.hstack([past.history.user_features(past.visible, moment), past.degrees["user"]]), users),
+        pd.DataFrame(np.hstack([features, past.item_degrees(np.arange(len(items)))]), items),
+        pd.DataFrame(np.hstack([past.history.user_features(past.rows, moment), past.user_degrees]), users),
         pd.DataFrame({"strength": past.strength, "views": past.message_masks}, pairs),
     )
     return [table.sort_index() for table in tables]
@@ -46,7 +47,7 @@ def test_no_feature_degree_or_weight_sees_past_its_moment(tmp_path, case):
     for column in (["user_id", "item_id"], ["overall", "aroma"]):
         other.loc[CUT:, column] = other.loc[CUT:, column].to_numpy()[rng.permutation(len(FRAME) - CUT)]
     job, changed = small_job(BY_TIME, case), prepared(tmp_path, other, BY_TIME, case)
-    assert not np.array_equal(changed.timeline.item, graph.timeline.item)
+    assert not np.array_equal(changed.timeline.block(0).period, graph.timeline.block(0).period)
     for mine, theirs in zip(state_at(graph, job), state_at(changed, job), strict=True):
         pd.testing.assert_frame_equal(mine, theirs, atol=1e-5)
 
@@ -58,7 +59,7 @@ def test_the_targets_are_the_next_windows_likes_of_known_users_and_items(graph):
     users = np.array(user_ids(graph))[batch.blocks.nodes["user"][batch.softmax.pairs.users]]
     items = np.array(item_ids(graph))[batch.blocks.nodes["item"][batch.softmax.pairs.items]]
 
-    past = FRAME[FRAME.time <= graph.timeline.ends[moment - 1]]
+    past = FRAME[FRAME.time <= graph.timeline.clock.ends[moment - 1]]
     window = FRAME[len(past) : len(past) + 120]
     expected = window[(window.overall >= 3) & window.user_id.isin(past.user_id) & window.item_id.isin(past.item_id)]
     assert len(expected) > 50

@@ -1,6 +1,5 @@
 """Dot products of chosen pairs, and centred rows, without the large tensors that their plain forms would hold."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mccr_dist.graph.hops import Bags
-
-warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-_CHUNK_PAIRS = 1 << 15
+from mccr_dist.jit import cached_fast_jit
 
 
 @dataclass(frozen=True)
@@ -20,39 +16,75 @@ class Pairs:
 
     users: Tensor
     items: Tensor
-    by_user: Bags
-    by_item: Bags
 
     @classmethod
-    def of(cls, users: np.ndarray, items: np.ndarray, user_count: int, item_count: int) -> "Pairs":
-        by_user, by_item = Bags.of(users, items, user_count), Bags.of(items, users, item_count)
-        return cls(torch.from_numpy(users).long(), torch.from_numpy(items).long(), by_user, by_item)
+    def of(cls, users: np.ndarray, items: np.ndarray) -> "Pairs":
+        return cls(torch.from_numpy(users).long(), torch.from_numpy(items).long())
 
     def dots(self, users: Tensor, items: Tensor) -> Tensor:
-        """[pairs] from [users, d] and [items, d], without ever holding [pairs, d]."""
-        return _Dots.apply(users, items.to(users.dtype), self)
+        """[pairs] from [users, d] and [items, d]. A CPU never holds [pairs, d]."""
+        return all_dots([self], [users], items)[0]
+
+    def plain_dots(self, users: Tensor, items: Tensor) -> Tensor:
+        return (users.index_select(0, self.users) * items.index_select(0, self.items)).sum(1)
+
+
+def all_dots(lists: list[Pairs], users: list[Tensor], items: Tensor) -> list[Tensor]:
+    """The `dots` of several lists, each with its own users' vectors, and with one gradient for the items."""
+    if not items.is_cpu:
+        return [pairs.plain_dots(own, items) for pairs, own in zip(lists, users, strict=True)]
+    kind = torch.promote_types(items.dtype, torch.float32)
+    return list(_Dots.apply(lists, items.to(kind), *(own.to(kind) for own in users)))
 
 
 class _Dots(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, users: Tensor, items: Tensor, pairs: Pairs) -> Tensor:
-        context.pairs = pairs
-        context.save_for_backward(users, items)
-        if users.is_cuda or len(pairs.users) > len(users) * len(items):  # neither takes repeated, unsorted columns
-            chunks = zip(pairs.users.split(_CHUNK_PAIRS), pairs.items.split(_CHUNK_PAIRS), strict=True)
-            return torch.cat([(users[rows] * items[columns]).sum(1) for rows, columns in chunks])
-        bags = pairs.by_user
-        dots = torch.zeros(len(bags.columns), dtype=torch.promote_types(users.dtype, torch.float32))
-        shape = (len(users), len(items))
-        pattern = torch.sparse_csr_tensor(bags.offsets, bags.columns, dots, shape, check_invariants=False)
-        with torch.autocast("cpu", enabled=False):
-            found = torch.sparse.sampled_addmm(pattern, users.to(dots.dtype), items.to(dots.dtype).T, beta=0).values()
-        return dots.index_copy_(0, bags.entries.long(), found)
+    def forward(context: Any, lists: list[Pairs], items: Tensor, *users: Tensor) -> tuple[Tensor, ...]:
+        context.lists = lists
+        context.save_for_backward(items, *users)
+        parts = zip(lists, users, strict=True)
+        return tuple(torch.from_numpy(_dots(*_arrays(pairs.users, pairs.items, own, items))) for pairs, own in parts)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        users, items = context.saved_tensors
-        return context.pairs.by_user.product(gradient, items), context.pairs.by_item.product(gradient, users), None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        items, *users = context.saved_tensors
+        for_items, for_users = items.new_zeros(items.shape), {id(own): own.new_zeros(own.shape) for own in users}
+        for pairs, own, gradient in zip(context.lists, users, gradients, strict=True):
+            _add_gradients(*_arrays(pairs.users, pairs.items, own, items, gradient, for_users[id(own)], for_items))
+        return None, for_items, *(for_users.pop(id(own), None) for own in users)
+
+
+def _arrays(*tensors: Tensor) -> list[np.ndarray]:
+    return [tensor.detach().contiguous().numpy() for tensor in tensors]
+
+
+@cached_fast_jit
+def _dots(rows: np.ndarray, columns: np.ndarray, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+    dots = np.zeros(len(rows), items.dtype)
+    for pair in range(len(rows)):
+        user, item, total = np.uint64(rows[pair]), np.uint64(columns[pair]), dots[pair]
+        for j in range(items.shape[1]):
+            total += users[user, j] * items[item, j]
+        dots[pair] = total
+    return dots
+
+
+@cached_fast_jit
+def _add_gradients(
+    rows: np.ndarray,
+    columns: np.ndarray,
+    users: np.ndarray,
+    items: np.ndarray,
+    gradient: np.ndarray,
+    for_users: np.ndarray,
+    for_items: np.ndarray,
+) -> None:
+    for pair in range(len(rows)):
+        user, item, slope = np.uint64(rows[pair]), np.uint64(columns[pair]), gradient[pair]
+        for j in range(items.shape[1]):
+            for_users[user, j] += slope * items[item, j]
+        for j in range(items.shape[1]):
+            for_items[item, j] += slope * users[user, j]
 
 
 def centred_rows(table: Tensor, rows: Tensor, shares: Tensor) -> Tensor:

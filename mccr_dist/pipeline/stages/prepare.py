@@ -14,8 +14,9 @@ from mccr_dist import columns, ratings
 from mccr_dist.config.data import Threshold
 from mccr_dist.data import splits, views
 from mccr_dist.data.catalogue import categories_of
+from mccr_dist.data.item_timeline import ItemState, Timeline
 from mccr_dist.data.shards import GraphInfo
-from mccr_dist.data.timeline import Timeline, add_entries
+from mccr_dist.data.timeline import Clock
 from mccr_dist.errors import InputError
 from mccr_dist.monitoring.events import Notice, RowsRead
 from mccr_dist.pipeline.context import Context
@@ -31,6 +32,8 @@ SHARD_RATINGS = 400_000
 # Past this number, the rows are first gathered by spans of shards.
 REGROUP_SHARDS = 256
 SPAN_SHARDS = 32
+BLOCK_RATINGS = 1_000_000
+"""A block of the timeline has about this many ratings."""
 # A time may be this far ahead of the clock, since a local time is often taken for UTC.
 CLOCK_SLACK_SECONDS = 86_400
 
@@ -77,30 +80,19 @@ def prepare(context: Context) -> None:
 
     split = _split(context, reading, pruned, turn, latest)
     splitter, histograms, ends = split.splitter, split.histograms, split.ends
-    items = _named(pruned.items.take(np.argsort(-split.weights, kind="stable")), reading.names)
+    items = _named(pruned.items.take(split.order), reading.names)
     rated = len(items)
     items, catalogued = _with_catalogue(context, items, reading, summary["warnings"])
     cuts = {view: _cut(rule, scales[view], histograms.get(view)) for view, rule in reading.thresholds.items()}
 
-    overall = scales[columns.OVERALL]
-    shared = (run, turn, splitter, items[columns.ITEM].combine_chunks(), cuts, overall, ends)
-    degrees = np.zeros((2, len(items), len(cuts) + 1), np.int32)
-    users, roles, distribution = [], [], np.zeros(len(cuts) - 1)
-    entries: list[tuple[np.ndarray, np.ndarray]] = []
-    for written in engine.scan(tasks.write_shard, shards, *shared):
-        degrees[:, written.items] += written.degrees
-        distribution += written.distribution_sum
-        users.append(written.users)
-        roles.append(written.roles)
-        if written.entries is not None:
-            entries = [*entries, written.entries] if len(entries) < 16 else [add_entries([*entries, written.entries])]
+    firsts = _block_starts(split.counts, len(items))
+    shared = (run, turn, splitter, items[columns.ITEM].combine_chunks(), cuts, scales[columns.OVERALL], ends)
+    written = list(engine.scan(tasks.write_shard, shards, *shared, len(firsts) - 1))
+    users, roles = [one.users for one in written], [one.roles for one in written]
+    distribution = np.sum([one.distribution_sum for one in written], axis=0)
+    degrees = _write_timeline(context, written, split, firsts, len(cuts))
     _require_likes(degrees[:, :, 0].sum(1), cuts[columns.OVERALL])
     context.graph.write_items(items, *degrees)
-    if ends is not None:
-        keys, counts = add_entries(entries)
-        period, item = (keys >> 32).astype(np.int16), keys.astype(np.int32)
-        training = np.searchsorted(ends, [splitter.cut_time], "right")
-        context.graph.write_timeline(Timeline(ends, training, period, item, counts[:, :-1], counts[:, -1]))
     summary["warnings"] += split.warnings
 
     summary |= {
@@ -138,10 +130,14 @@ def prepare(context: Context) -> None:
 
 @dataclass(frozen=True)
 class _Split:
-    """A split of a settled kind. Items are indexed by falling `weights`, and `ends` are None unless it goes by time."""
+    """A split of a settled kind. `ends` are None unless it goes by time.
+
+    `order` puts the items in the order of their indices, and `counts` are then their training ratings.
+    """
 
     splitter: splits.Splitter
-    weights: np.ndarray
+    order: np.ndarray
+    counts: np.ndarray
     histograms: dict[str, Counter[float]]
     ends: np.ndarray | None
     times: dict[str, Any] | None
@@ -172,7 +168,32 @@ def _split(context: Context, reading: Reading, counted: _Counted, turn: int, lat
         obstacle = "hardly any of the newest ratings are of a user and an item that were seen before"
         return _split(context, reading, counted, turn, latest, obstacle)
     times = plan.summary if plan else None
-    return _Split(splitter, recent, histograms, ends, times, warnings)
+    order = np.argsort(-recent, kind="stable")
+    return _Split(splitter, order, training[order], histograms, ends, times, warnings)
+
+
+def _block_starts(counts: np.ndarray, items: int) -> np.ndarray:
+    """[blocks + 1]: ranges of the items that are about equal work. An item is as much as some ratings."""
+    work = np.cumsum(counts + 20 * (counts > 0))
+    cuts = np.linspace(0, work[-1], int(work[-1] // BLOCK_RATINGS) + 2)[1:-1]
+    return np.unique([0, *np.searchsorted(work, cuts), items])
+
+
+def _write_timeline(
+    context: Context, written: list[tasks.ShardWritten], split: _Split, firsts: np.ndarray, view_count: int
+) -> np.ndarray:
+    """Turn the shards' ratings around, into blocks of items. Returns the degrees at the validation cut and now."""
+    elapsed = np.append(0, np.cumsum(np.sum([one.periods for one in written], axis=0))).astype(float)
+    clock, sampled = Clock(np.arange(2), elapsed, 1), 0
+    if split.ends is not None:
+        cut = int(np.searchsorted(split.ends, split.splitter.cut_time, "right"))
+        clock, sampled = Clock(split.ends, elapsed, cut), max(int(np.count_nonzero(split.counts)), 1)
+    shared = (context.run, [one.staged for one in written], firsts, view_count, clock, sampled)
+    blocks = context.engine.map(tasks.write_block, range(len(firsts) - 1), *shared)
+    at_cut, now = (ItemState.joined([*states]) for states in zip(*blocks, strict=True))
+    if sampled:
+        Timeline(context.graph.folder, int(firsts[-1])).write(clock, firsts, at_cut, now)
+    return np.stack([at_cut.counts, now.counts])
 
 
 def _read_and_clean(

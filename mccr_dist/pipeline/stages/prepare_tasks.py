@@ -1,7 +1,8 @@
 """The tasks of the prepare stage. Rows pass between them through the run's scratch folder; only counts are returned."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,15 +11,17 @@ import pyarrow.parquet as pq
 
 from mccr_dist import columns
 from mccr_dist.data import splits, views
+from mccr_dist.data.features import History
 from mccr_dist.data.ids import encode, hash_ids, shard_of
+from mccr_dist.data.item_timeline import POINTS, SAMPLE_ITEMS, Block, ItemState, Timeline
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.splits import GIVEN, TRAINING, UNUSED, USER_HASH, VALIDATION, Splitter
-from mccr_dist.data.timeline import POINTS
+from mccr_dist.data.timeline import Clock
 from mccr_dist.ratings import Piece, ReadPlan, Scale, Tally, clean, count_reasons, read_piece
 from mccr_dist.store.formats import read_table, write_table
 from mccr_dist.store.runs import RunFolder
 
-COUNT = "count"
+COUNT, _ITEM = "count", "item"
 # How often a rating's weight halves from the newest to the oldest, when items are put in order.
 _HALVINGS = 5
 _GROUP_ROWS = 1 << 14
@@ -28,7 +31,7 @@ _SCRATCH = {"use_dictionary": False, "compression": "lz4", "write_statistics": F
 
 @dataclass(frozen=True)
 class Staged:
-    """A scratch file sorted by user hash, with the first and last hash of each row group."""
+    """A scratch file sorted by a key, with the first and last key of each row group."""
 
     name: str
     bounds: np.ndarray
@@ -66,24 +69,31 @@ def regroup(span: range, run: RunFolder, staged: list[Staged], shards: int) -> l
     return [_stage(run, f"scratch/shard-{index:05}.parquet", table.filter(owners == index)) for index in span]
 
 
-def _stage(run: RunFolder, name: str, table: pa.Table) -> Staged:
-    table = table.take(np.argsort(table[USER_HASH].to_numpy()))
-    write_table(run / name, table, row_group_size=_GROUP_ROWS, **_SCRATCH)
-    starts = np.arange(0, len(table), _GROUP_ROWS)
-    ends = np.minimum(starts + _GROUP_ROWS, len(table)) - 1
-    return Staged(name, table[USER_HASH].to_numpy()[np.stack([starts, ends])])
+def _stage(run: RunFolder, name: str, table: pa.Table, key: str = USER_HASH, group_rows: int = 0) -> Staged:
+    table, group_rows = table.take(np.argsort(table[key].to_numpy())), group_rows or _GROUP_ROWS
+    write_table(run / name, table, row_group_size=group_rows, **_SCRATCH)
+    starts = np.arange(0, len(table), group_rows)
+    ends = np.minimum(starts + group_rows, len(table)) - 1
+    return Staged(name, table[key].to_numpy()[np.stack([starts, ends])])
 
 
 def _gather(run: RunFolder, staged: list[Staged], span: range, shards: int) -> pa.Table:
-    """The rows of some shards. The first file is always opened, for its columns."""
+    """The rows of some shards."""
+    return _read_staged(run, staged, USER_HASH, span, lambda hashes: shard_of(hashes, shards))
+
+
+def _read_staged(
+    run: RunFolder, staged: list[Staged], key: str, span: range, owner_of: Callable[[np.ndarray], np.ndarray]
+) -> pa.Table:
+    """The rows whose key's owner is in the span. The first file is always opened, for its columns."""
     parts: list[pa.Table] = []
     for file in staged:
-        first, last = shard_of(file.bounds, shards)
+        first, last = owner_of(file.bounds)
         groups = np.flatnonzero((first < span.stop) & (span.start <= last)).tolist()
         if groups or not parts:
             with (run / file.name).open() as stream:
                 table = pq.ParquetFile(stream, pre_buffer=False).read_row_groups(groups, use_threads=False)
-            owners = shard_of(table[USER_HASH].to_numpy(), shards)
+            owners = owner_of(table[key].to_numpy())
             parts.append(table.filter((span.start <= owners) & (owners < span.stop)))
     return pa.concat_tables(parts)
 
@@ -147,17 +157,13 @@ def count_training(
 
 @dataclass(frozen=True)
 class ShardWritten:
-    """`degrees` [2, items, views + 1] are this shard's part of those of its `items`, without validation and with.
-
-    `entries` are its part of the timeline, keyed by period and item: the counts, and then the points.
-    """
+    """`staged` holds the shard's ratings in the order of their items, and `periods` counts them by period."""
 
     users: int
     roles: np.ndarray
     distribution_sum: np.ndarray
-    items: np.ndarray
-    degrees: np.ndarray
-    entries: tuple[np.ndarray, np.ndarray] | None
+    staged: Staged
+    periods: np.ndarray
 
 
 def write_shard(
@@ -169,6 +175,7 @@ def write_shard(
     cuts: dict[str, views.Cut],
     overall: Scale,
     ends: np.ndarray | None,
+    blocks: int,
 ) -> ShardWritten:
     table = read_table(run / _rows_name(index, turn))
     ids, codes = encode(table[columns.USER])
@@ -189,22 +196,40 @@ def write_shard(
     distribution = views.criterion_distribution(views.degrees(user[training], masks[training], len(ids), len(cuts)))
     weighted = columns.WEIGHT in table.column_names and columns.WEIGHT not in cuts
     weight = table[columns.WEIGHT].to_numpy()[order] if weighted else None
-    shard = Shard(
-        user, item, masks, role, lift, distribution, time, np.stack(values, axis=1).astype(np.float32), weight
-    )
+    columns_of = np.stack(values, axis=1).astype(np.float32)
+    shard = Shard(user, item, masks, role, lift, distribution, time, columns_of, weight)
+    period = (role == VALIDATION).astype(np.int16)
+    if ends is not None:
+        history = History(shard, Clock(ends, np.zeros(0), 0))
+        shard, period = replace(shard, period=history.period, place=history.place), history.period
     GraphStore(run / "graph").write_shard(index, shard, ids.take(by_hash))
 
-    entries = None
-    if ends is not None and time is not None:
-        used = role != UNUSED
-        keys, places = np.unique(np.searchsorted(ends, time[used]) << 32 | item[used], return_inverse=True)
-        points = np.bincount(places, np.rint(POINTS * np.nan_to_num((values[0][used] - overall.low) / span, nan=0.5)))
-        entries = keys, np.column_stack([views.degrees(places, masks[used], len(keys), len(cuts)), points])
-
-    present, local = np.unique(item, return_inverse=True)
-    degrees = [views.degrees(local[rows], masks[rows], len(present), len(cuts)) for rows in (training, role != UNUSED)]
+    used = np.flatnonzero(role != UNUSED)
+    points = np.rint(POINTS * np.nan_to_num((values[0] - overall.low) / span, nan=0.5)).astype(np.int8)
+    rows = pa.table({_ITEM: item, "period": period, "masks": masks, "points": points}).take(used)
+    staged = _stage(run, f"scratch/items-{index:05}.parquet", rows, _ITEM, max(len(rows) // blocks, _GROUP_ROWS // 16))
     roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
-    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), present, np.stack(degrees), entries)
+    periods = np.bincount(period[used], minlength=2 if ends is None else len(ends))
+    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), staged, periods)
+
+
+def write_block(
+    index: int, run: RunFolder, staged: list[Staged], firsts: np.ndarray, view_count: int, clock: Clock, sampled: int
+) -> list[ItemState]:
+    """Write a block of the timeline, and return its items' states at the validation cut and now.
+
+    `sampled` is the number of items that training draws among. Ratings without times have a `clock` that tells only
+    the validation rows from the others, and no timeline to write.
+    """
+    first, stop = firsts[index : index + 2].tolist()
+    rows = _read_staged(run, staged, _ITEM, range(first, stop), lambda items: items)
+    item, period, masks, points = (column.to_numpy() for column in rows.columns)
+    counts = np.column_stack([*(views.in_view(masks, view) for view in range(view_count)), np.ones(len(item), bool)])
+    block = Block.of(clock, stop - first, item - first, period, counts, points)
+    if sampled:
+        block = block.with_samples(clock, sampled, index) if sampled > SAMPLE_ITEMS else block
+        Timeline(run / "graph", int(firsts[-1])).write_block(index, block)
+    return [block.state(clock, clock.now(with_validation)) for with_validation in (False, True)]
 
 
 def merge_item_counts(tables: list[pa.Table]) -> pa.Table:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from mccr_dist.data.shards import GraphInfo, GraphStore
+from mccr_dist.graph.hops import Hop
 from mccr_dist.graph.wiring import Side
 from mccr_dist.models.encoder import Embeddings, Encoder, State
 from mccr_dist.models.mccr.encoder import TransductiveEncoder
@@ -26,8 +27,10 @@ def poisson_factors(ratings: Ratings) -> tuple[Tensor, Tensor]:
     pairs, rng = ratings.pairs(ratings.ends["user"], ratings.ends["item"]), np.random.default_rng(0)
     users, items = (torch.from_numpy(rng.random((count, FACTORS), np.float32)) for count in ratings.counts.values())
     for _ in range(SWEEPS):
-        users = (PRIOR + users * pairs.by_user.product(1 / pairs.dots(users, items), items)) / (PRIOR + items.sum(0))
-        items = (PRIOR + items * pairs.by_item.product(1 / pairs.dots(users, items), users)) / (PRIOR + users.sum(0))
+        hop = Hop.single(pairs.users, pairs.items, 1 / pairs.dots(users, items), len(users))
+        users = (PRIOR + users * hop([items])[0]) / (PRIOR + items.sum(0))
+        hop = Hop.single(pairs.items, pairs.users, 1 / pairs.dots(users, items), len(items))
+        items = (PRIOR + items * hop([users])[0]) / (PRIOR + users.sum(0))
     return users, items
 
 

@@ -33,15 +33,15 @@ class DgcfSettings(NetworkSettings):
 def _edges(ratings: Ratings) -> Pairs:
     """Every like in both directions, as (receiver, sender). Items are numbered after the users."""
     users = ratings.ends["user"][ratings.likes]
-    items, nodes = ratings.ends["item"][ratings.likes] + ratings.counts["user"], sum(ratings.counts.values())
-    return Pairs.of(np.append(users, items), np.append(items, users), nodes, nodes)
+    items = ratings.ends["item"][ratings.likes] + ratings.counts["user"]
+    return Pairs.of(np.append(users, items), np.append(items, users))
 
 
 def _aggregate(edges: Pairs, shares: Tensor, vectors: Tensor) -> Tensor:
     """One intent's convolution, in which each edge counts by its share."""
     scale = torch.zeros(len(vectors)).index_add_(0, edges.users, shares).clamp(min=1e-8).rsqrt()
     weights = shares * scale[edges.users] * scale[edges.items]
-    return Hop(edges.by_user, edges.by_item, weights, (False,), True)([vectors])[0]
+    return Hop.single(edges.users, edges.items, weights, len(vectors))([vectors])[0]
 
 
 class DgcfNetwork(FactorNetwork):

@@ -8,7 +8,7 @@ import torch
 
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.views import in_view
-from mccr_dist.graph.hops import Bags, Hop
+from mccr_dist.graph.hops import Hop
 from mccr_dist.graph.wiring import Side
 from mccr_dist.models.ops.sparse import Pairs
 
@@ -72,11 +72,11 @@ class Ratings:
 
     def pairs(self, users: np.ndarray, items: np.ndarray) -> Pairs:
         """Some pairs, for dot products between whole tables."""
-        return Pairs.of(users, items, self.counts["user"], self.counts["item"])
+        return Pairs.of(users, items)
 
     def into_users(self, edges: np.ndarray, weights: np.ndarray) -> Hop:
         """Sums item vectors over these ratings, into their users; each user's weights are scaled to length 1."""
         users, items = self.ends["user"][edges], self.ends["item"][edges]
         lengths = np.sqrt(np.bincount(users, weights**2)).clip(min=1e-12)
-        by_user, by_item = Bags.of(users, items, self.counts["user"]), Bags.of(items, users, self.counts["item"])
-        return Hop(by_user, by_item, torch.from_numpy(weights / lengths[users]).float(), (False,), True)
+        receivers, senders, scaled = map(torch.from_numpy, (users, items, weights / lengths[users]))
+        return Hop.single(receivers, senders, scaled.float(), self.counts["user"])
