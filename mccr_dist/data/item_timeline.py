@@ -159,6 +159,8 @@ class Timeline:
     def state(self, moment: int, items: np.ndarray) -> ItemState:
         """It costs what these items cost."""
         firsts = self._index["firsts"]
+        if len(self.blocks) == 1:
+            return self.block(0).state(self.clock, moment, items)
         owners = (np.searchsorted(firsts, items, "right") - 1).astype(np.int16)
         order = np.argsort(owners, kind="stable")
         parts = enumerate(np.split(items[order], np.searchsorted(owners[order], self.blocks[1:])))
@@ -256,7 +258,7 @@ def _state_at(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     moment, size = len(fading), len(items)
     own_counts, own_sums = np.zeros((size, counts.shape[1]), np.int32), np.zeros((size, sums.shape[1]), np.float32)
-    span = np.zeros((size, 2), np.int16)
+    span, entries = np.zeros((size, 2), np.int16), np.full(size, -1)
     for place, item in enumerate(items):
         entry, left = starts[item], starts[item + 1] - starts[item]
         span[place, 0] = moment - 1
@@ -265,11 +267,13 @@ def _state_at(
             while left > 1:
                 entry += (left >> 1) * (period[np.uint64(entry + (left >> 1))] < moment)
                 left -= left >> 1
-            span[place, 1] = period[entry]
+            span[place, 1], entries[place] = period[entry], entry
+    for place, entry in enumerate(entries):  # apart from the searches, so that the rows are fetched many at a time
+        if entry >= 0:
             for view in range(counts.shape[1]):
                 own_counts[place, view] = counts[entry, view]
             for k in range(sums.shape[1]):
-                own_sums[place, k] = sums[entry, k] * fading[period[entry], k]
+                own_sums[place, k] = sums[entry, k] * fading[span[place, 1], k]
     return own_counts, own_sums, span
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mccr_dist.jit import cached_fast_jit
+from mccr_dist.jit import AHEAD, cached_fast_jit, prefetch
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,12 @@ def _forward(
     sent: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    width, every = sent.shape[1], (1 << len(sums)) - 1
+    width, every, first = sent.shape[1], (1 << len(sums)) - 1, sums[0]
     for edge in range(len(masks)):
+        coming = min(edge + AHEAD, len(masks) - 1)
+        prefetch(sent, senders[coming])
+        if receivers[coming] != receivers[coming - 1]:
+            prefetch(first, receivers[coming])
         counted, view = (masks[edge] ^ (relative & -(masks[edge] & 1))) & every, 0
         while counted:
             if counted & 1:
@@ -123,7 +127,10 @@ def _backward(
     """`first` is view 0's gradient, with those of the views that are relative to it."""
     width, every = for_sent.shape[1], (1 << len(gradient)) - 1
     for edge in range(len(masks)):
-        receiver = np.uint64(receivers[edge])
+        receiver, coming = np.uint64(receivers[edge]), min(edge + AHEAD, len(masks) - 1)
+        prefetch(for_sent, senders[coming])
+        if receivers[coming] != receivers[coming - 1]:
+            prefetch(first, receivers[coming])
         if masks[edge] & 1:
             weight, sender = weights[0, edge], np.uint64(senders[edge])
             for j in range(width):

@@ -54,13 +54,6 @@ class Embeddings:
     scale: Tensor | None = None
     exposure: Tensor | None = None
 
-    def first(self, count: int) -> "Embeddings":
-        parts = (self.bias, self.scale, self.exposure)
-        bias, scale, exposure = (None if part is None else _first(part, count) for part in parts)
-        attention = None if self.attention is None else self.attention[:, :count]
-        criteria = [_first(view, count) for view in self.criteria]
-        return Embeddings(_first(self.overall, count), criteria, bias, attention, scale, exposure)
-
     def vectors(self, view: int, rows: Tensor | None = None) -> Tensor:
         """One view's vectors, of all nodes or of some."""
         own = bool(view and self.criteria)
@@ -71,8 +64,9 @@ class Embeddings:
             vectors = vectors * (self.scale if rows is None else self.scale[rows])
         return vectors
 
-    def with_exposure(self) -> Tensor:
-        return self.overall if self.exposure is None else torch.cat([self.overall, self.exposure], dim=1)
+    def factors(self) -> list[Tensor]:
+        """The vectors whose dot products add up to the overall score."""
+        return [self.overall] if self.exposure is None else [self.overall, self.exposure]
 
     def offsets(self, view: int) -> Tensor | None:
         """A criterion's bias is learned as a correction to the overall one."""

@@ -34,7 +34,6 @@ class Comparisons:
 class MicroBatch:
     """`comparisons` has a list per view; that of view 0 is empty where `softmax` takes its place.
 
-    The negatives and the compared items are among the first `front` seed items, so that their gradients stay small.
     `factors` [users, criteria] are the back-door factors, `popularity` [items] is PDA's, and `contrasted` holds the
     positions of the users and of the items in the contrastive loss. `imputed` compares random items, for the doubly
     robust loss.
@@ -47,7 +46,6 @@ class MicroBatch:
     popularity: Tensor | None
     contrasted: tuple[Tensor, Tensor]
     examples: int
-    front: int | None = None
     imputed: Comparisons | None = None
 
     def losses(self, encoder: Encoder, settings: LossSettings) -> dict[str, Tensor]:
@@ -87,15 +85,9 @@ def imputed_error(group: Comparisons, scores: Tensor) -> Tensor:
     return IMPUTED_WEIGHT * _weighted_mean((margins(scores, group.size) / 2).tanh().square(), group.weights)
 
 
-def softmax_loss(
-    batch: SharedNegatives, users: Embeddings, items: Embeddings, front: Embeddings | None = None
-) -> Tensor:
-    """Each liked item against an estimate of the sum over all items that its user has not rated.
-
-    `front` is the start of `items`, as far as the negatives reach.
-    """
-    front = front or items
-    rest = batch.log_denominators(users.with_exposure(), front.with_exposure(), front.offsets(0))
+def softmax_loss(batch: SharedNegatives, users: Embeddings, items: Embeddings) -> Tensor:
+    """Each liked item against an estimate of the sum over all items that its user has not rated."""
+    rest = batch.log_denominators(users.factors(), items.factors(), items.offsets(0))
     lead = _raw_scores([(batch.pairs, 0)], users, items)[0] - rest.index_select(0, batch.pairs.users)
     return _weighted_mean(functional.softplus(-lead), batch.weights)
 
@@ -109,11 +101,10 @@ def contrastive_loss(whole: Tensor, view: Tensor, temperature: float) -> Tensor:
 def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> dict[str, Tensor]:
     """The weighted terms of equation 14, but for the penalty on the parameters, which the optimiser applies."""
     users, items = encoder(batch.blocks)
-    front = items if batch.front is None else items.first(batch.front)
 
     lists = [(group.pairs, view) for view, groups in enumerate(batch.comparisons) for group in groups]
     lists += [(batch.imputed.pairs, 0)] if batch.imputed is not None else []
-    raw = dict(zip((id(pairs) for pairs, _ in lists), _raw_scores(lists, users, front), strict=True))
+    raw = dict(zip((id(pairs) for pairs, _ in lists), _raw_scores(lists, users, items), strict=True))
 
     def scores(pairs: Pairs, view: int) -> Tensor:
         found = raw[id(pairs)]
@@ -127,7 +118,7 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
         groups = batch.comparisons[view]
         return comparison_loss(groups, [scores(group.pairs, view) for group in groups])
 
-    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items, front)}
+    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items)}
     if batch.imputed is not None:
         random, liked = (imputed_error(one, scores(one.pairs, 0)) for one in (batch.imputed, *batch.comparisons[0]))
         terms["overall"] = terms["overall"] + random - liked

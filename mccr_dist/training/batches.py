@@ -98,7 +98,6 @@ class Assembler:
             items.ravel() for view in (*rows, imputed) for part in view for items in (part.liked, part.unobserved)
         ]
         seeds["item"].add(np.concatenate([*(items for items, _ in negatives), *compared]))
-        front = len(seeds["item"])
         seeds["item"].add(edges.ends["item"][drawn])
 
         users, items = seeds["user"].nodes, seeds["item"].nodes
@@ -108,7 +107,6 @@ class Assembler:
         return MicroBatch(
             softmax=self._softmax(targets[0], negatives, seeds) if uses_softmax else None,
             comparisons=[[_comparisons(part, seeds) for part in view] for view in rows],
-            front=front,
             imputed=_comparisons(imputed[0], seeds) if imputed else None,
             factors=torch.from_numpy(self._factors[users]),
             popularity=torch.from_numpy(self._popularity(items) ** self._loss.pda_power) if pda else None,

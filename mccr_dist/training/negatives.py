@@ -129,11 +129,10 @@ class Pool:
         """
         parts = rng.permuted(np.broadcast_to(np.arange(groups)[:, None], (groups, draws)), axis=0)
         points = (np.arange(draws) + (parts + rng.random((groups, draws))) / groups) / draws
-        found = []
-        for drawn in np.searchsorted(self.cumulative, np.minimum(points, np.nextafter(1, 0)), side="right"):
-            firsts = np.flatnonzero(np.diff(drawn, prepend=-1))
-            places, times = drawn[firsts], np.diff(firsts, append=draws)
-            chances = self.cumulative[places] - np.where(places > 0, self.cumulative[places - 1], 0)
-            weights = times * self.stands_for[places] / (draws * chances)
-            found.append((self.items[places], np.log(weights).astype(np.float32)))
-        return found
+        drawn = np.searchsorted(self.cumulative, np.minimum(points.T, np.nextafter(1, 0)), side="right").T
+        firsts = np.flatnonzero(np.diff(drawn, axis=1, prepend=-1))
+        places, times = drawn.ravel()[firsts], np.diff(firsts, append=drawn.size)
+        chances = self.cumulative[places] - np.where(places > 0, self.cumulative[places - 1], 0)
+        corrections = np.log(times * self.stands_for[places] / (draws * chances)).astype(np.float32)
+        cuts = np.searchsorted(firsts, np.arange(1, groups) * draws)
+        return list(zip(np.split(self.items[places], cuts), np.split(corrections, cuts), strict=True))

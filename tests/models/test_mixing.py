@@ -10,11 +10,17 @@ def test_the_compiled_mix_equals_the_plain_one_in_values_and_gradients(views, cr
     generator = torch.Generator().manual_seed(0)
     *inputs, upstream = (
         torch.randn(shape, generator=generator, requires_grad=True)
-        for shape in ((views, nodes, 5), (nodes, 5), (views - 1, 5), (nodes, 5))
+        for shape in ((views, nodes, 5), (5, 5), (views - 1, 5), (nodes, 5))
     )
     results = []
     for function in (mix, mix_plainly):
-        mixed, attention = function(*inputs, criteria)
-        results.append([mixed, attention, *torch.autograd.grad(mixed, inputs, upstream, materialize_grads=True)])
+        mixed, attention, *parts = function(*inputs, criteria)
+        results.append(
+            [
+                mixed,
+                attention,
+                *torch.autograd.grad(mixed + parts[1].square(), inputs, upstream, materialize_grads=True),
+            ]
+        )
     for found, expected in zip(*results, strict=True):
         assert_close(found, expected)

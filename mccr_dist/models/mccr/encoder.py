@@ -114,13 +114,12 @@ class MccrEncoder(Encoder):
         if len(views) == 1:
             only = views.squeeze(0)
             return State(only, [only])
-        parts = list(views)
-        query = torch.zeros_like(parts[0])
+        keys = None
         if self.attention is not None:  # (W1 h^k) . (W2 h^0) is h^k . (W1' W2 h^0), which takes one product
             first, second = self.attention[layer]
-            query = parts[0] @ (second.T @ first)
+            keys = second.T @ first
         gates = views.new_ones(len(views) - 1, views.shape[2]) if self.gates is None else self.gates[layer]
-        whole, attention = mix(views, query, gates, self.scored_criteria)
+        whole, attention, *parts = mix(views, keys, gates, self.scored_criteria)
         return State(self._activate(whole), parts, attention)
 
     def combine(self, side: Side, states: list[State]) -> Embeddings:

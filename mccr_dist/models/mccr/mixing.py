@@ -12,21 +12,23 @@ from torch import Tensor
 from mccr_dist.jit import cached_fast_jit
 
 
-def mix_plainly(views: Tensor, query: Tensor, gates: Tensor, criteria: int) -> tuple[Tensor, Tensor]:
-    """The mixed vectors [n, d] and the attention [criteria, n].
+def mix_plainly(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int) -> tuple[Tensor, ...]:
+    """The mixed vectors [n, d], the attention [criteria, n], and then each view by itself.
 
-    `views` is [views, n, d], `query` [n, d] and `gates` [views - 1, d]. Views past the criteria have weight 1.
+    `views` is [views, n, d] and `gates` [views - 1, d]. The attention's query is view 0 times `keys` [d, d];
+    without those, the criteria weigh the same. Views past the criteria have weight 1.
     """
+    query = torch.zeros_like(views[0]) if keys is None else views[0] @ keys
     attention = (views[1 : 1 + criteria] * query).sum(2).sigmoid().softmax(0)
     weights = torch.cat([attention, attention.new_ones(len(gates) - criteria, len(query))])
-    return views[0] + (views[1:] * weights[:, :, None] * gates[:, None]).sum(0), attention.detach()
+    return views[0] + (views[1:] * weights[:, :, None] * gates[:, None]).sum(0), attention.detach(), *views
 
 
-def mix(views: Tensor, query: Tensor, gates: Tensor, criteria: int) -> tuple[Tensor, Tensor]:
+def mix(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int) -> tuple[Tensor, ...]:
     """`mix_plainly`, fast."""
-    if views.device.type != "cpu" or not views.dtype == query.dtype == gates.dtype == torch.float32:
-        return mix_plainly(views, query, gates, criteria)
-    return _Mix.apply(views, query, gates, criteria)
+    if not views.is_cpu or not views.dtype == gates.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
+        return mix_plainly(views, keys, gates, criteria)
+    return _Mix.apply(views, keys, gates, criteria)
 
 
 def _arrays(*tensors: Tensor) -> list[np.ndarray]:
@@ -34,22 +36,33 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 
 
 class _Mix(torch.autograd.Function):
+    """It hands the views on too, so that all their gradients are added up in one tensor."""
+
     @staticmethod
-    def forward(context: Any, views: Tensor, query: Tensor, gates: Tensor, criteria: int) -> tuple[Tensor, Tensor]:
+    def forward(context: Any, views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int) -> tuple[Tensor, ...]:
+        query = torch.zeros_like(views[0]) if keys is None else views[0] @ keys
         mixed, squashed = torch.empty(query.shape), torch.empty(len(query), criteria)
         weights = torch.ones(len(query), len(gates))
         _forward(*_arrays(views, query, gates, squashed, weights, mixed))
-        context.save_for_backward(views, query, gates, squashed, weights)
+        context.save_for_backward(views, query, gates, squashed, weights, keys)
         attention = weights[:, :criteria].T
         context.mark_non_differentiable(attention)
-        return mixed, attention
+        context.set_materialize_grads(False)
+        return mixed, attention, *views.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        views, query, gates = context.saved_tensors[:3]
-        gradients = torch.empty(views.shape), torch.zeros(query.shape), torch.zeros(gates.shape)
-        _backward(*_arrays(*context.saved_tensors, gradient, *gradients))
-        return *gradients, None
+    def backward(context: Any, gradient: Tensor | None, _: Any, *own: Tensor | None) -> tuple[Tensor | None, ...]:
+        views, query, gates, squashed, weights, keys = context.saved_tensors
+        for_views, for_query, for_gates = torch.empty(views.shape), torch.zeros(query.shape), torch.zeros(gates.shape)
+        gradient = torch.zeros(query.shape) if gradient is None else gradient
+        _backward(*_arrays(views, query, gates, squashed, weights, gradient, for_views, for_query, for_gates))
+        for total, part in zip(for_views, own, strict=True):
+            if part is not None:
+                total += part
+        if keys is None:
+            return for_views, None, for_gates, None
+        for_views[0].addmm_(for_query, keys.T)
+        return for_views, views[0].T @ for_query, for_gates, None
 
 
 @cached_fast_jit

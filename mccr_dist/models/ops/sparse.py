@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mccr_dist.jit import cached_fast_jit
+from mccr_dist.jit import AHEAD, cached_fast_jit, prefetch
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,7 @@ def _arrays(*tensors: Tensor) -> list[np.ndarray]:
 def _dots(rows: np.ndarray, columns: np.ndarray, users: np.ndarray, items: np.ndarray) -> np.ndarray:
     dots = np.zeros(len(rows), items.dtype)
     for pair in range(len(rows)):
+        prefetch(items, columns[min(pair + AHEAD, len(rows) - 1)])
         user, item, total = np.uint64(rows[pair]), np.uint64(columns[pair]), dots[pair]
         for j in range(items.shape[1]):
             total += users[user, j] * items[item, j]
@@ -80,6 +81,9 @@ def _add_gradients(
     for_items: np.ndarray,
 ) -> None:
     for pair in range(len(rows)):
+        coming = columns[min(pair + AHEAD, len(rows) - 1)]
+        prefetch(items, coming)
+        prefetch(for_items, coming)
         user, item, slope = np.uint64(rows[pair]), np.uint64(columns[pair]), gradient[pair]
         for j in range(items.shape[1]):
             for_users[user, j] += slope * items[item, j]
