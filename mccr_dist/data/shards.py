@@ -121,7 +121,8 @@ class GraphInfo:
     """The manifest. Items are indexed by falling count of recent training ratings, and users by shard and then by hash.
 
     A `timed` graph is split by time, and has a timeline. A `valued` one keeps the ratings' values.
-    The `unrated_items` are those that only the catalogue has, and they come last.
+    The `unrated_items` are those that only the catalogue has, and they come last. `shard_judges` counts each
+    shard's users who like a validation item.
     """
 
     views: list[str]
@@ -138,6 +139,7 @@ class GraphInfo:
     unrated_items: int = 0
     categories: int = 0
     categories_per_item: int = 0
+    shard_judges: list[int] | None = None
 
     @property
     def rated_items(self) -> int:

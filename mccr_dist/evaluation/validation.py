@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import scipy.sparse
 
-from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.shards import GraphInfo, GraphStore, Shard
 from mccr_dist.evaluation.accuracy import accuracy_sums
 from mccr_dist.evaluation.bias import criterion_classes
 from mccr_dist.evaluation.satisfaction import Verdicts
@@ -18,6 +18,8 @@ from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import UserBatch
 
 K = TypeVar("K")
+TASK_USERS = 1500
+"""More users than this are spread over several tasks."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,8 @@ class Judges:
 
     @classmethod
     def of(cls, everyone: UserBatch, most_users: int, purpose: tuple[float, ...] = ()) -> "Judges":
-        truth = everyone.shard.truth(everyone.graph.info.items, int(np.argmax(purpose or [1])))
-        chosen = np.flatnonzero(truth.getnnz(axis=1))[:most_users]
-        return cls(everyone[chosen], truth[chosen], purpose)
+        chosen, truth = _judges(everyone.shard, everyone.graph.info, most_users, purpose)
+        return cls(everyone[chosen], truth, purpose)
 
     @functools.cached_property
     def _verdicts(self) -> Verdicts | None:
@@ -43,8 +44,7 @@ class Judges:
         """`accuracy_sums` at the first cutoff, which is all that training needs."""
         return accuracy_sums(ranker.lists(self.users, CUTOFFS[0]).items, self.truth, CUTOFFS[0])
 
-    def tally(self, ranker: Ranker, classes: np.ndarray) -> ListTally:
-        lists = ranker.lists(self.users, max(CUTOFFS)).items
+    def tally(self, lists: np.ndarray, classes: np.ndarray) -> ListTally:
         return ListTally.of(lists, self.users.liked, classes, self.truth, self._verdicts)
 
 
@@ -55,20 +55,51 @@ def measure(
     most_users: int,
     fewer: Mapping[K, int] | None = None,
 ) -> dict[K, ListTally]:
-    """Each ranker's tally, with a task of `run` for each shard. Some rankers may be given `fewer` users."""
-    shards, totals = graph.info.shards, dict[K, ListTally]()
-    limits = {name: math.ceil(min(most_users, (fewer or {}).get(name, most_users)) / shards) for name in rankers}
-    for part in run(_measure_shard, range(shards), graph, rankers, limits):
-        totals = {name: totals[name] + tally if totals else tally for name, tally in part.items()}
+    """Each ranker's tally, with a task of `run` for each shard that is needed. Some may be given `fewer` users."""
+    totals: dict[K, ListTally] = {}
+    quotas = {name: _quota(graph.info, min(most_users, (fewer or {}).get(name, most_users))) for name in rankers}
+    for part in run(_measure_shard, range(max(shards for shards, _ in quotas.values())), graph, rankers, quotas):
+        totals |= {name: totals[name] + tally if name in totals else tally for name, tally in part.items()}
     return totals
 
 
+def _quota(graph: GraphInfo, most_users: int) -> tuple[int, int]:
+    """How many shards, from the first, give the users, and the most from each. Users are hashed into the shards, so
+    those of the first stand for all, and the cost does not grow with the site."""
+    enough = int(np.searchsorted(np.cumsum(graph.shard_judges or [0] * graph.shards), 1.05 * most_users)) + 1
+    shards = max(enough, math.ceil(most_users / TASK_USERS))
+    shards = min(1 << (shards - 1).bit_length(), graph.shards)
+    return shards, math.ceil(most_users / shards)
+
+
 def _measure_shard(
-    index: int, graph: GraphStore, rankers: Mapping[K, Ranker], limits: Mapping[K, int]
+    index: int, graph: GraphStore, rankers: Mapping[K, Ranker], quotas: Mapping[K, tuple[int, int]]
 ) -> dict[K, ListTally]:
-    judges = functools.cache(functools.partial(Judges.of, UserBatch.of(graph, index, False)))
-    classes = criterion_classes(graph.item_degrees(False))
-    return {name: judges(limits[name], ranker.purpose).tally(ranker, classes) for name, ranker in rankers.items()}
+    """Rankers with the same judges take them a block at a time, and so share what their scores have in common."""
+    panels: dict[tuple[int, tuple[float, ...]], list[K]] = {}
+    for name, (shards, most) in quotas.items():
+        if index < shards:
+            panels.setdefault((most, rankers[name].purpose), []).append(name)
+    shard, tallies = graph.shard(index), dict[K, ListTally]()
+    needed = 1 + max(_judges(shard, graph.info, *panel)[0].max(initial=0) for panel in panels)
+    everyone = UserBatch.of(graph, index, False, shard.first(int(needed)))
+    classes = everyone.snapshot.once(criterion_classes, lambda: criterion_classes(everyone.snapshot.degrees))
+    for panel, names in panels.items():
+        judges, lists = Judges.of(everyone, *panel), {name: list[np.ndarray]() for name in names}
+        rows = np.arange(len(judges.users))
+        for block in [*rankers[names[0]].blocks(rows, judges.users)] or [rows]:
+            for name in names:
+                lists[name].append(rankers[name].lists(judges.users[block], max(CUTOFFS)).items)
+        tallies |= {name: judges.tally(np.concatenate(lists[name]), classes) for name in names}
+    return {name: tallies[name] for name in rankers if name in tallies}
+
+
+def _judges(
+    shard: Shard, graph: GraphInfo, most_users: int, purpose: tuple[float, ...]
+) -> tuple[np.ndarray, scipy.sparse.csr_matrix]:
+    truth = shard.truth(graph.items, int(np.argmax(purpose or [1])))
+    chosen = np.flatnonzero(truth.getnnz(axis=1))[:most_users]
+    return chosen, truth[chosen]
 
 
 def best_of(tallies: list[ListTally]) -> int:

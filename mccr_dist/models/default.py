@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from mccr_dist.models.base import Dataset, Model
-from mccr_dist.models.item_item.component import ItemItemModel, beside_model, sharpened
+from mccr_dist.models.item_item.blending import beside_model, sharpened
+from mccr_dist.models.item_item.component import ItemItemModel
 from mccr_dist.models.predicted_ratings import PredictedRatings
 from mccr_dist.models.recipe import Blend, Recipe
 from mccr_dist.models.trending import Trending, TrendingSettings

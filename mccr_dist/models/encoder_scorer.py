@@ -12,11 +12,11 @@ from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.hops import Hop
-from mccr_dist.jit import cached_fast_jit
+from mccr_dist.jit import cached_fast_jit, prefetch
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.encoder import Embeddings, Encoder
 from mccr_dist.models.exposure import ExposureScorer
-from mccr_dist.models.propagation import ItemSide, Sent, device_of, embed_items, embed_users, item_sums
+from mccr_dist.models.propagation import ItemSide, Sent, device_of, embed_items, embed_users, item_sums, shard_sums
 from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch
 
 # Shards are summed in fixed groups, so the rounding does not depend on the engine. A group's sum can be as large as
@@ -91,8 +91,10 @@ class EncoderScorer(Scorer):
         weights = members.astype(np.float32) * hop.weights.numpy()[:, places] * mixing[0].numpy()[:, owners]
         if embeddings.scale is not None:
             weights *= embeddings.scale.cpu().numpy()[owners, 0]
-        sent, vectors = self.items.sent[0][0].cpu().numpy(), self.item_vectors.cpu().numpy()
-        return _credit(offsets, users.shard.item[ratings], weights.T.copy(), mixing[1].numpy(), sent, vectors, items)
+        own, tables = (offsets, users.shard.item[ratings], weights.T.copy()), (self.items.sent[0][0], self.item_vectors)
+        if not self.item_vectors.is_cpu:
+            return credit_plainly(*own, mixing[1].numpy(), *tables, items)
+        return _credit(*own, mixing[1].numpy(), *(table.numpy() for table in tables), items)
 
     def users_of(self, edges: ShardEdges) -> UserBatch:
         """All users of a shard whose edges are at hand."""
@@ -115,6 +117,26 @@ class EncoderScorer(Scorer):
         return users.memo[self]
 
 
+def credit_plainly(
+    offsets: np.ndarray,
+    rated: np.ndarray,
+    weights: np.ndarray,
+    gates: np.ndarray,
+    sent: Tensor,
+    vectors: Tensor,
+    listed: np.ndarray,
+) -> np.ndarray:
+    """`_credit` in torch, on the tables' device."""
+    owners = np.repeat(np.arange(len(listed)), np.diff(offsets))
+    users, items, shares, scales, lists = (
+        torch.tensor(one).to(sent.device) for one in (owners, rated, weights, gates, listed)
+    )
+    messages, credit = (shares @ scales) * sent[items.long()], sent.new_empty(len(rated), listed.shape[1])
+    for place in range(listed.shape[1]):
+        credit[:, place] = (messages * vectors[lists[:, place]][users]).sum(1)
+    return credit.cpu().numpy()
+
+
 @cached_fast_jit
 def _credit(
     offsets: np.ndarray,
@@ -126,19 +148,31 @@ def _credit(
     listed: np.ndarray,
 ) -> np.ndarray:
     """[ratings, n]: each rating's gated message, times the vector of each of its user's listed items."""
-    credit, message = np.zeros((len(rated), listed.shape[1]), np.float32), np.empty(sent.shape[1], np.float32)
+    n, width = listed.shape[1], sent.shape[1]
+    credit, message = np.zeros((len(rated), n), np.float32), np.empty(width, np.float32)
+    targets = np.empty((n, width), np.float32)
     for user in range(len(listed)):
-        targets = vectors[listed[user]]
+        for place in range(n):
+            for j in range(width):
+                targets[place, j] = vectors[listed[user, place], j]
         for rating in range(offsets[user], offsets[user + 1]):
+            prefetch(sent, rated[min(rating + 1, len(rated) - 1)])
             message[:] = 0
             for view in range(len(gates)):
-                for j in range(len(message)):
-                    message[j] += weights[rating, view] * gates[view, j] * sent[rated[rating], j]
-            for place in range(len(targets)):
-                total = np.float32(0)
-                for j in range(len(message)):
-                    total += message[j] * targets[place, j]
-                credit[rating, place] = total
+                weight, item = weights[rating, view], np.uint32(rated[rating])
+                for j in range(width):
+                    message[j] += weight * gates[view, j] * sent[item, j]
+            for place in range(0, n, 4):  # four sums at once share the loads of the message
+                one, two = np.uint64(place), np.uint64(min(place + 1, n - 1))
+                three, four = np.uint64(min(place + 2, n - 1)), np.uint64(min(place + 3, n - 1))
+                first = second = third = fourth = np.float32(0)
+                for j in range(width):
+                    first += message[j] * targets[one, j]
+                    second += message[j] * targets[two, j]
+                    third += message[j] * targets[three, j]
+                    fourth += message[j] * targets[four, j]
+                credit[rating, one], credit[rating, two] = first, second
+                credit[rating, three], credit[rating, four] = third, fourth
     return credit
 
 
@@ -151,10 +185,8 @@ def exposure_now(encoder: Encoder, graph: GraphStore, with_validation: bool) -> 
 def _sum_group(
     shards: np.ndarray, graph: GraphStore, encoder: Encoder, sent: Sent, with_validation: bool
 ) -> tuple[Tensor, Tensor]:
-    """The items that these shards have rated, and their sums."""
-    rated = np.zeros(graph.info.items, bool)
-    for index in shards.tolist():
-        rated[graph.shard(index).item] = True
+    """Some items, among them all that these shards have rated, and their sums."""
     edges = (ShardEdges(graph, index, encoder.wiring, with_validation) for index in shards.tolist())
-    items = np.flatnonzero(rated)
-    return torch.from_numpy(items).to(device_of(encoder)), item_sums(encoder, edges, sent, items)
+    if len(shards) > 1:
+        return encoder.nodes(graph.info.items), item_sums(encoder, edges, sent)
+    return shard_sums(encoder, next(edges), sent)

@@ -7,7 +7,6 @@ vectors pass between shards, and each shard works out its own users from them.
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,22 +43,23 @@ def embed_items(encoder: Encoder, total: Callable[[Sent], Tensor]) -> ItemSide:
 
 
 @torch.no_grad()
-def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent, among: np.ndarray | None = None) -> Tensor:
-    """[views, items, d]: what these shards' users send the items at the layer after `sent`.
-
-    With `among`, the rising indices of all the items that they rated, there is a row for each of those alone.
-    """
-    device, size = device_of(encoder), encoder.sizes.items
-    height = size if among is None else len(among)
-    total = torch.zeros(encoder.wiring.routes["item"].views, height, encoder.message_width(), device=device)
+def item_sums(encoder: Encoder, shards: Iterable[ShardEdges], sent: Sent) -> Tensor:
+    """[views, items, d]: what these shards' users send the items at the layer after `sent`."""
+    shape = encoder.wiring.routes["item"].views, encoder.sizes.items, encoder.message_width()
+    total = torch.zeros(shape, device=device_of(encoder))
     for edges in shards:
-        messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
-        hop, rated = edges.whole_hop("item", size)
-        sums = to_device(hop, device)(messages)
-        rows = torch.from_numpy(rated if among is None else np.searchsorted(among, rated)).to(device)
+        items, sums = shard_sums(encoder, edges, sent)
         for view, part in zip(total, sums, strict=True):
-            view.index_add_(0, rows, part)
+            view.index_add_(0, items, part)
     return total
+
+
+@torch.no_grad()
+def shard_sums(encoder: Encoder, edges: ShardEdges, sent: Sent) -> tuple[Tensor, Tensor]:
+    """The items that a shard has rated, and `item_sums` for those alone."""
+    (hop, rated), device = edges.whole_hop("item", encoder.sizes.items), device_of(encoder)
+    messages = encoder.messages(_user_history(encoder, edges, sent)[1][-1])
+    return torch.from_numpy(rated).long().to(device), to_device(hop, device)(messages)
 
 
 @torch.no_grad()

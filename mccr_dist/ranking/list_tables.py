@@ -17,11 +17,16 @@ def typed_ids(ids: pa.Array, kind: str) -> pa.Array:
 
 
 def item_ids(graph: GraphStore) -> pa.Array:
-    return typed_ids(graph.items[columns.ITEM].combine_chunks(), graph.info.item_type)
+    if item_ids not in graph.memo:
+        graph.memo[item_ids] = typed_ids(graph.items[columns.ITEM].combine_chunks(), graph.info.item_type)
+    return graph.memo[item_ids]
 
 
 def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) -> pa.Table:
-    """A row per listed item; `ids` are the users' own. Criterion scores are null in a fallback list."""
+    """A row per listed item; `ids` are the users' own.
+
+    A criterion's scores are null in a fallback list, and where the model knows nothing of the user's taste in it.
+    """
     graph, (rows, places) = users.graph, np.nonzero(lists.items >= 0)
     fallback, listed, items = lists.fallback[rows], lists.items[rows, places], item_ids(graph)
     sources = np.where(False if lists.new is None else lists.new[rows, places], 2, fallback)
@@ -36,7 +41,9 @@ def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) ->
     for index, criterion in enumerate(graph.info.criteria):
         values = np.zeros(lists.items.shape, np.float32)
         values[~lists.fallback] = scores[index] if len(scores) else 0
-        table[columns.criterion_score(criterion)] = pa.array(values[rows, places], mask=fallback | (not len(scores)))
+        table[columns.criterion_score(criterion)] = pa.array(
+            values[rows, places], mask=(np.count_nonzero(values, axis=1) == 0)[rows]
+        )
     if not graph.info.valued:  # the lists of an earlier release's run keep their columns
         return pa.table(table)
     table[columns.ITEM_NAME] = graph.items[columns.ITEM_NAME].take(listed)
@@ -47,9 +54,13 @@ def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) ->
 
 
 def personal_table(ranker: Ranker, users: UserBatch, ids: pa.Array, n: int) -> tuple[pa.Table, Lists]:
-    """`ids` are those of the whole shard, as strings."""
-    lists = ranker.lists(users, n)
-    return list_table(ranker, users, typed_ids(ids.take(users.rows), users.graph.info.user_type), lists), lists
+    """`ids` are those of the whole shard, as strings. Each block's reasons reuse the scores of its lists."""
+    tables, parts, everyone = [], [], np.arange(len(users))
+    for block in [*ranker.blocks(everyone, users)] or [everyone]:
+        some = users[block]
+        parts.append(ranker.lists(some, n))
+        tables.append(list_table(ranker, some, typed_ids(ids.take(some.rows), users.graph.info.user_type), parts[-1]))
+    return pa.concat_tables(tables), Lists.joined(parts)
 
 
 def nobody(graph: GraphStore) -> UserBatch:

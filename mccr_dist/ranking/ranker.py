@@ -28,6 +28,11 @@ class Lists:
     fallback: np.ndarray
     new: np.ndarray | None = None
 
+    @classmethod
+    def joined(cls, parts: list["Lists"]) -> "Lists":
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(np.concatenate(column) for column in columns if column[0] is not None))
+
 
 @dataclass(frozen=True)
 class Ranker:

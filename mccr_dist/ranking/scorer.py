@@ -1,8 +1,11 @@
 """Scorers: what a fitted model gives for a block of users, in forms that add up without holding users x items."""
 
+import copy
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import scipy.sparse
@@ -16,6 +19,11 @@ from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.views import in_view
 from mccr_dist.jit import cached_jit
 from mccr_dist.ranking.topn import top_n
+from mccr_dist.ranking.topn_pruned import pruned_top_n
+
+T = TypeVar("T")
+_KEPT_TABLES = 2
+_joined_tables: dict[tuple[int, ...], Tensor] = {}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,13 @@ class UserBatch:
         if History not in self.memo:
             self.memo[History] = self.snapshot.history(self.shard)
         return self.memo[History]
+
+    def latest(self, key: Any, work: Callable[[], T]) -> T:
+        """`work()`, unless it was last done for these very users. They are often scored several times running."""
+        rows, _ = self.memo.get(key, (None, None))
+        if rows is None or not np.array_equal(rows, self.rows):
+            self.memo[key] = self.rows, work()
+        return self.memo[key][1]
 
     def ratings(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each user's ratings start [users + 1], and those ratings as indices into the shard."""
@@ -127,8 +142,9 @@ class Scores:
     def times(self, weight: float) -> "Scores":
         if weight == 1:
             return self
-        added: list[Any] = [None if part is None else part * weight for part in (self.offset, self.head, self.sparse)]
-        return Scores(self.users * weight, self.items, *added)
+        offset, head = (None if part is None else part * weight for part in (self.offset, self.head))
+        sparse = None if self.sparse is None else with_values(self.sparse, self.sparse.data * np.float32(weight))
+        return Scores(self.users * weight, self.items, offset, head, sparse)
 
     def at(self, listed: np.ndarray) -> Tensor:
         """[U, n]: each user's scores of their own items [U, n]."""
@@ -162,6 +178,10 @@ class Scores:
         """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
         items, offset, head, sparse = self.items, self.offset, self.head, self.sparse
         count = len(items) if candidates is None else len(candidates)
+        if items.is_cpu and head is None:
+            among = np.arange(count) if candidates is None else candidates
+            if (lists := pruned_top_n(self.users, items, n, rated, offset, sparse, among)) is not None:
+                return lists
         rated = rated if rated.shape[1] == len(items) else rated[:, : len(items)]
         if candidates is not None and count < len(items):
             first = not count or candidates[-1] == count - 1  # a slice copies no vectors
@@ -173,6 +193,13 @@ class Scores:
         found = top_n(self.users, items, n, rated, boost=head, offset=offset, additions=sparse)
         scores, places = (part.cpu().numpy() for part in found)
         return scores, np.append(candidates, -1)[places] if candidates is not None else places
+
+
+def with_values(matrix: scipy.sparse.csr_matrix, values: np.ndarray) -> scipy.sparse.csr_matrix:
+    """The same entries with other values. Nothing is copied."""
+    other = copy.copy(matrix)
+    other.data = values
+    return other
 
 
 @cached_jit
@@ -200,14 +227,25 @@ def combine(*parts: Scores) -> Scores:
     for narrower in heads[1:]:
         heads[0] = heads[0] + functional.pad(narrower, (0, heads[0].shape[1] - narrower.shape[1]))
     factored = [part for part in parts if part.users.shape[1]] or parts[:1]
-    users, items = (_side_by_side([getattr(part, name).to(device) for part in factored]) for name in ("users", "items"))
+    users = torch.cat([part.users.to(device) for part in factored], dim=1)
+    items = _side_by_side([part.items for part in factored], device)
     offset, head = torch.stack(offsets).sum(0) if offsets else None, heads[0] if heads else None
     sparse = [part.sparse for part in parts if part.sparse is not None]
     return Scores(users, items, offset, head, sum(sparse[1:], sparse[0]) if sparse else None)
 
 
-def _side_by_side(tensors: list[Tensor]) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim=1)
+def _side_by_side(tables: list[Tensor], device: torch.device) -> Tensor:
+    """Every block of users brings the same tables, so the latest results are kept for as long as their parts live."""
+    if len(tables) == 1:
+        return tables[0].to(device)
+    key = tuple(map(id, tables))
+    if (joined := _joined_tables.get(key)) is None:
+        for older in list(_joined_tables)[: 1 - _KEPT_TABLES]:
+            _joined_tables.pop(older, None)
+        joined = _joined_tables[key] = torch.cat([table.to(device) for table in tables], dim=1)
+        for table in tables:
+            weakref.finalize(table, _joined_tables.pop, key, None)
+    return joined
 
 
 class Scorer(ABC):

@@ -51,17 +51,17 @@ def _by_tile(
 ) -> Iterator[tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]]:
     """Some rows of a CSR matrix as each tile's places and values.
 
-    Sorted on the host, a tile's entries are a slice, and the loop never waits for the device.
+    Once they are sorted, a tile's entries are a slice, and the loop over the tiles never waits for the device.
     """
     bounds = offsets[rows.start : rows.stop + 1]
-    tiles, inside = np.divmod(columns[bounds[0] : bounds[-1]].astype(np.int64), width)
-    order, owners = np.argsort(tiles, kind="stable"), np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-    sizes = np.bincount(tiles, minlength=-(-item_count // width)).tolist()
-    parts = owners, inside, inside if values is None else values[bounds[0] : bounds[-1]]
-    for users, items, found in zip(
-        *(torch.from_numpy(one[order]).to(device).split(sizes) for one in parts), strict=True
-    ):
-        yield (users, items), found
+    entries, counts = slice(bounds[0], bounds[-1]), torch.from_numpy(np.diff(bounds)).to(device)
+    items = torch.from_numpy(columns[entries].astype(np.int64)).to(device)
+    tiles, order = (items // width).sort(stable=True)
+    owners = torch.repeat_interleave(counts, output_size=len(items))
+    sizes = torch.bincount(tiles, minlength=-(-item_count // width)).tolist()
+    parts = owners, items % width, items if values is None else torch.from_numpy(values[entries]).to(device)
+    for users, inside, found in zip(*(one[order].split(sizes) for one in parts), strict=True):
+        yield (users, inside), found
 
 
 def _pack(scores: torch.Tensor, first_item: int) -> torch.Tensor:

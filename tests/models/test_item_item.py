@@ -164,7 +164,9 @@ def test_sharpening_multiplies_a_weight_by_a_power_of_its_items_cosine():
     vectors = np.random.default_rng(1).normal(size=(ITEMS, 5)).astype(np.float32)
     units, weights = vectors / np.linalg.norm(vectors, axis=1, keepdims=True), fitted(neighbours=7)
     expected = weights.toarray() * np.exp(1.7 * units @ units.T)
-    np.testing.assert_allclose(ItemItem(weights, ITEMS).sharpened(vectors, 1.7).weights.toarray(), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        ItemItem(weights, ITEMS).sharpened(torch.as_tensor(vectors), 1.7).weights.toarray(), expected, atol=1e-5
+    )
 
 
 def test_where_validation_prefers_sharpened_weights_each_model_has_them_by_its_own_vectors(tmp_path, monkeypatch):
@@ -178,4 +180,6 @@ def test_where_validation_prefers_sharpened_weights_each_model_has_them_by_its_o
         stored, vectors = plain_ranker.others["item_item"], plain_ranker.model.item_vectors.numpy()
         found = load_ranker(recipe, models, info, data).others["item_item"].weights
         assert (found != stored.weights).nnz
-        np.testing.assert_allclose(found.toarray(), stored.sharpened(vectors, 1.7).weights.toarray(), atol=1e-6)
+        np.testing.assert_allclose(
+            found.toarray(), stored.sharpened(torch.as_tensor(vectors), 1.7).weights.toarray(), atol=1e-6
+        )

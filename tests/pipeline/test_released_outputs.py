@@ -86,11 +86,8 @@ def test_its_unfinished_run_resumes(site, case):
     assert_valid_lists(site.lists().to_pandas(), pd.read_parquet(site.input), TOP_N)
     if case != "e8f0bbf-mult-vae":  # which had no checkpoints
         assert site.steps()[0] == 3
-    if case in TRAINS_AS_IT_DID:
-        released = site.first_lists()
-        if case == "e8f0bbf-sharded":  # which stepped its idle rows too, so that a close reason may be another
-            released = released[["user_id", "item_id", "rank", "score"]]
-        assert_as_released(site.lists(), released, tolerance=1e-2)  # training magnifies rounding
+    if case == "e8f0bbf-undated":  # by time, the later steps draw other moments than that release did
+        assert_as_released(site.lists(), site.first_lists(), tolerance=1e-2)  # training magnifies rounding
 
 
 def test_it_refreshes_and_rolls_back(site, case, command):

@@ -55,8 +55,8 @@ class _LogSumExp(torch.autograd.Function):
         context.groups, context.shapes, results = [], [part.shape for part in items], []
         members = zip(*(part.split(sizes[0]) for part in users), strict=True)
         parts = members, negatives.split(sizes[1]), shift.split(sizes[1]), rated.split(sizes[2], 1)
-        for own, chosen, offsets, masked in zip(*parts, strict=True):
-            own, drawn = _joined(own), _joined([part.index_select(0, chosen) for part in items])
+        for group, chosen, offsets, masked in zip(*parts, strict=True):
+            own, drawn = _joined(group), _joined([part.index_select(0, chosen) for part in items])
             logits = (own @ drawn.T).float().add_(offsets)
             logits[masked[0], masked[1]] = _MASKED
             largest = logits.amax(1, keepdim=True)

@@ -1,7 +1,9 @@
 """The evaluate stage: the selected model and the baselines, on the validation rows."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,12 +38,15 @@ def evaluate(context: Context) -> None:
         for position in positions[dial]
     }
     rankers: dict[Any, Ranker] = {**systems, **dialled, **{(name,): one for name, one in named.items()}}
-    tallies = measure(rankers, graph, data.map, context.job.evaluation.max_users, dict.fromkeys(dialled, DIAL_USERS))
+    ratings, limits = ranker.ratings, (context.job.evaluation.max_users, dict.fromkeys(dialled, DIAL_USERS))
+    work: list[Callable[[], Any]] = [partial(measure, rankers, graph, data.map, *limits), dict]
+    if isinstance(ratings, RatingModel) and "final" in context.kept:
+        work[1] = partial(validation_errors, ratings, data)
+    tallies, errors = context.engine.together(*work)
     users, counts = tallies["model"].users, graph.item_degrees(False)[:, -1]
     if not users:
         context.warn("no user likes a validation item, so there are no accuracy figures")
         systems, positions = {}, {}
-    ratings = ranker.ratings if "final" in context.kept else None
     evaluation = {
         "users": users,
         "purpose": {name: share for name, share in zip(graph.info.views, ranker.purpose, strict=True) if share},
@@ -56,7 +61,7 @@ def evaluate(context: Context) -> None:
             dial: [{"position": one, **tallies[dial, one].figures(counts)} for one in found]
             for dial, found in positions.items()
         },
-        "rmse": validation_errors(ratings, data) if isinstance(ratings, RatingModel) else {},
+        "rmse": errors,
     }
     evaluation["outcomes"] = tonights_outcomes(context, evaluation)
     write_manifest(context.run / "evaluation.json", evaluation | {"seconds": time.perf_counter() - started})

@@ -119,6 +119,7 @@ def prepare(context: Context) -> None:
         item_type=str(reading.plan.item_type),
         mean_distribution=(distribution / sum(users)).tolist(),
         summary=summary,
+        shard_judges=[one.judges for one in written],
         timed=ends is not None,
         valued=True,
         unrated_items=len(items) - rated,

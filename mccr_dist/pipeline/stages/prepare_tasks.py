@@ -164,6 +164,7 @@ class ShardWritten:
     distribution_sum: np.ndarray
     staged: Staged
     periods: np.ndarray
+    judges: int
 
 
 def write_shard(
@@ -210,7 +211,8 @@ def write_shard(
     staged = _stage(run, f"scratch/items-{index:05}.parquet", rows, _ITEM, max(len(rows) // blocks, _GROUP_ROWS // 16))
     roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
     periods = np.bincount(period[used], minlength=2 if ends is None else len(ends))
-    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), staged, periods)
+    judges = np.count_nonzero(shard.truth(len(items)).getnnz(axis=1))
+    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), staged, periods, int(judges))
 
 
 def write_block(

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,15 +49,18 @@ def recommend(context: Context) -> None:
     started = time.perf_counter()
     job, run, data = context.job, context.run, context.dataset("final")
     filters = filters_of(job)  # only now, since the files may have been edited while the model trained
-    ranker, manifests = with_dials(context.ranker("final"), data, job.lists), {}
-    final = _measure_final(context, ranker)
+    ranker, manifests = with_dials(context.ranker("final"), data, job.lists), dict[str | None, Any]()
     for folder in ("topn/", "lists/", "similar/"):
         run.remove(RECOMMEND.files, folder)
     for name, given in filters.items():
         allowed = given.candidates(context.graph)
         write_arrays(run.list_file(name, "candidates.safetensors"), {"items": allowed})
         ruled = list_ranker(ranker, data, job.for_list(name), allowed)
-        manifests[name] = _write_list(context, name, ruled, given)
+        writing = partial(_write_list, context, name, ruled, given)
+        if name is None:
+            manifests[name], final = context.engine.together(writing, partial(_measure_final, context, ranker))
+        else:
+            manifests[name] = writing()
         if name:
             write_manifest(run.list_folder(name) / "_manifest.json", manifests[name])
     if job.similar.top_n:
@@ -78,7 +82,7 @@ def _write_list(context: Context, name: str | None, ranker: Ranker, given: Filte
     files, counts, faults = {}, Counter[str](), Counter[str]()
     tally: ListTally | None = None
     attention = np.zeros(0)
-    shared = (run, name, ranker, job.top_n, wanted, unknown, fallback)
+    shared = (run, graph, name, ranker, job.top_n, wanted, unknown, fallback)
     for index, written in enumerate(context.engine.map(_write_shard, context.shards, *shared)):
         files[part_name(index)] = written.size
         counts, faults = counts + written.counts, faults + written.faults
@@ -131,6 +135,7 @@ def _erased(run: RunFolder, graph: GraphStore) -> int:
 def _write_shard(
     index: int,
     run: RunFolder,
+    graph: GraphStore,
     name: str | None,
     ranker: Ranker,
     n: int,
@@ -138,7 +143,6 @@ def _write_shard(
     unknown: pa.Array,
     fallback: pa.Table,
 ) -> _Written:
-    graph = GraphStore(run / "graph")
     ids, users = graph.user_ids(index), UserBatch.of(graph, index, with_validation=True)
     if (chosen := pc.not_equal(ids, ERASED) if wanted is None else pc.is_in(ids, wanted)).false_count:
         users = users[np.flatnonzero(chosen.to_numpy(zero_copy_only=False))]
@@ -148,6 +152,7 @@ def _write_shard(
     location = run.list_folder(name) / part_name(index)
     write_lists(location, table)
 
+    classes = users.snapshot.once(criterion_classes, lambda: criterion_classes(users.snapshot.degrees))
     return _Written(
         location.size(),
         Counter(
@@ -159,7 +164,7 @@ def _write_shard(
             new_items=0 if lists.new is None else int(lists.new.sum()),
         ),
         _faults(ranker, lists, users, n),
-        ListTally.of(lists.items, users.liked, criterion_classes(graph.item_degrees(True))),
+        ListTally.of(lists.items, users.liked, classes),
         ranker.model.attention(users),
     )
 
