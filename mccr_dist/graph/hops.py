@@ -37,7 +37,7 @@ class Hop:
 
     def __call__(self, messages: list[Tensor]) -> Tensor:
         """From the senders' vectors (one [senders, d], or one per view) to weighted sums [views, receivers, d]."""
-        if not messages[0].is_cpu:
+        if messages[0].device.type != "cpu":
             return self.plainly(messages)
         sent = messages[0] if len(messages) == 1 else torch.cat(messages)
         stride = len(messages[0]) if len(messages) > 1 else 0

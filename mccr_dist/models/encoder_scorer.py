@@ -92,7 +92,7 @@ class EncoderScorer(Scorer):
         if embeddings.scale is not None:
             weights *= embeddings.scale.cpu().numpy()[owners, 0]
         own, tables = (offsets, users.shard.item[ratings], weights.T.copy()), (self.items.sent[0][0], self.item_vectors)
-        if not self.item_vectors.is_cpu:
+        if self.item_vectors.device.type != "cpu":
             return credit_plainly(*own, mixing[1].numpy(), *tables, items)
         return _credit(*own, mixing[1].numpy(), *(table.numpy() for table in tables), items)
 

@@ -178,7 +178,7 @@ class Scores:
         """Each user's `n` best scores and items that are not `rated`, among the `candidates` (rising indices)."""
         items, offset, head, sparse = self.items, self.offset, self.head, self.sparse
         count = len(items) if candidates is None else len(candidates)
-        if items.is_cpu and head is None:
+        if items.device.type == "cpu" and head is None:
             among = np.arange(count) if candidates is None else candidates
             if (lists := pruned_top_n(self.users, items, n, rated, offset, sparse, among)) is not None:
                 return lists

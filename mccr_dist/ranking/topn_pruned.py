@@ -140,7 +140,7 @@ def _lengths(vectors: np.ndarray, squared_scale: np.ndarray, main: np.ndarray) -
         for j in range(DIRECTIONS):
             taken += main[row, j] * main[row, j]
         lengths[row] = np.sqrt(whole) * (1 + _SLACK)
-        main[row, DIRECTIONS] = np.sqrt(max(whole - taken, 0) + _SLACK * whole)
+        main[row, DIRECTIONS] = np.sqrt(np.maximum(whole - taken, 0) + _SLACK * whole)
     return lengths
 
 

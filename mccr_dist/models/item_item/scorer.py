@@ -87,7 +87,9 @@ class ItemItem(Scorer):
         """With each pair's weight raised or lowered by the cosine of its items' `vectors`."""
         offsets, columns, weights = self._csr
         units = functional.normalize(vectors[: len(offsets) - 1], eps=1e-6)
-        cosines = kernels.dots(offsets, columns, units.numpy()) if units.is_cpu else self._on_device.dots(units)
+        cosines = (
+            kernels.dots(offsets, columns, units.numpy()) if units.device.type == "cpu" else self._on_device.dots(units)
+        )
         return replace(self, weights=with_values(self.weights, weights * np.exp(np.float32(sharpness) * cosines)))
 
     @property

@@ -26,7 +26,11 @@ def mix_plainly(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int
 
 def mix(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int) -> tuple[Tensor, ...]:
     """`mix_plainly`, fast."""
-    if not views.is_cpu or not views.dtype == gates.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
+    if (
+        views.device.type != "cpu"
+        or not views.dtype == gates.dtype == torch.float32
+        or torch.is_autocast_enabled("cpu")
+    ):
         return mix_plainly(views, keys, gates, criteria)
     return _Mix.apply(views, keys, gates, criteria)
 

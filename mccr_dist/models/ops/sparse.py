@@ -31,7 +31,7 @@ class Pairs:
 
 def all_dots(lists: list[Pairs], users: list[Tensor], items: Tensor) -> list[Tensor]:
     """The `dots` of several lists, each with its own users' vectors, and with one gradient for the items."""
-    if not items.is_cpu:
+    if items.device.type != "cpu":
         return [pairs.plain_dots(own, items) for pairs, own in zip(lists, users, strict=True)]
     kind = torch.promote_types(items.dtype, torch.float32)
     return list(_Dots.apply(lists, items.to(kind), *(own.to(kind) for own in users)))
