@@ -53,12 +53,6 @@ class Shard:
     def users(self) -> int:
         return len(self.distribution)
 
-    def first(self, users: int) -> "Shard":
-        """The same with only its first users."""
-        stop = np.searchsorted(self.user, users)
-        rows: dict[str, Any] = {name: array[:stop] for name, array in vars(self).items() if array is not None}
-        return Shard(**rows | {"distribution": self.distribution[:users]})
-
     def visible(self, with_validation: bool) -> np.ndarray:
         """The edges that a model may see."""
         return self.role != UNUSED if with_validation else self.role == TRAINING

@@ -32,7 +32,7 @@ class Judges:
 
     @classmethod
     def of(cls, everyone: UserBatch, most_users: int, purpose: tuple[float, ...] = ()) -> "Judges":
-        chosen, truth = _judges(everyone.shard, everyone.graph.info, most_users, purpose)
+        chosen, truth = judges_of(everyone.shard, everyone.graph.info, most_users, purpose)
         return cls(everyone[chosen], truth, purpose)
 
     @functools.cached_property
@@ -81,8 +81,8 @@ def _measure_shard(
         if index < shards:
             panels.setdefault((most, rankers[name].purpose), []).append(name)
     shard, tallies = graph.shard(index), dict[K, ListTally]()
-    needed = 1 + max(_judges(shard, graph.info, *panel)[0].max(initial=0) for panel in panels)
-    everyone = UserBatch.of(graph, index, False, shard.first(int(needed)))
+    needed = np.unique(np.concatenate([judges_of(shard, graph.info, *panel)[0] for panel in panels]))
+    everyone = UserBatch.of(graph, index, False, shard.of_users(needed))
     classes = everyone.snapshot.once(criterion_classes, lambda: criterion_classes(everyone.snapshot.degrees))
     for panel, names in panels.items():
         judges, lists = Judges.of(everyone, *panel), {name: list[np.ndarray]() for name in names}
@@ -94,9 +94,10 @@ def _measure_shard(
     return {name: tallies[name] for name in rankers if name in tallies}
 
 
-def _judges(
-    shard: Shard, graph: GraphInfo, most_users: int, purpose: tuple[float, ...]
+def judges_of(
+    shard: Shard, graph: GraphInfo, most_users: int, purpose: tuple[float, ...] = ()
 ) -> tuple[np.ndarray, scipy.sparse.csr_matrix]:
+    """The rows of a shard's first users who like a validation item, and those likes."""
     truth = shard.truth(graph.items, int(np.argmax(purpose or [1])))
     chosen = np.flatnonzero(truth.getnnz(axis=1))[:most_users]
     return chosen, truth[chosen]

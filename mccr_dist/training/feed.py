@@ -1,5 +1,6 @@
 """One rank's share of the graph and of each step."""
 
+import math
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,6 +9,7 @@ import numpy as np
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.evaluation.validation import judges_of
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.encoder_scorer import EncoderScorer, exposure_now
@@ -36,6 +38,7 @@ class Feed:
         self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
         self._with_validation = with_validation
         self._makers: dict[int, BatchMaker | TimedBatchMaker] = {}
+        self._judges: list[ShardEdges] = []
         self._room = RESIDENT_RATINGS
         self._pool = ThreadPoolExecutor(1, "sampler") if ahead else None
         self._coming: dict[int, Future[tuple[list[MicroBatch], float]]] = {}
@@ -51,10 +54,18 @@ class Feed:
         Where only some shards are validated, their users stand for all. An encoder of the first items lists those.
         """
         shards, info, ranks = self.own_shards(), self._graph.info, self._ranks
+        self._judges = self._judges or [self._only_judges(edges) for edges in shards]
         gain = info.shards / self.validated
         items = embed_items(encoder, lambda sent: ranks.all_reduce(item_sums(encoder, shards, sent)).mul_(gain))
         scorer = EncoderScorer(encoder, items, exposure_now(encoder, self._graph, False))
-        return Ranker(scorer, None, np.arange(min(info.rated_items, encoder.sizes.items))), map(scorer.users_of, shards)
+        return Ranker(scorer, None, np.arange(min(info.rated_items, encoder.sizes.items))), map(
+            scorer.users_of, self._judges
+        )
+
+    def _only_judges(self, edges: ShardEdges) -> ShardEdges:
+        most = math.ceil(self._job.train.validation_users / self.validated)
+        judges = edges.shard.of_users(judges_of(edges.shard, self._graph.info, most)[0])
+        return ShardEdges(self._graph, edges.index, edges.wiring, False, judges)
 
     def batches(self, step: int) -> tuple[list[MicroBatch], float]:
         """This rank's micro-batches of a step, and the seconds that sampling them took."""
