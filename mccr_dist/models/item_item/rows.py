@@ -196,11 +196,11 @@ def _largest(keys: np.ndarray, count: int, places: np.ndarray) -> int:
                 some = np.int16(0)
                 for place in range(np.uint64(start), np.uint64(min(start + (1 << 14), len(keys)))):
                     some = np.int16(some + (keys[place] >= middle))
-                reach += some
+                reach += int(some)
             if reach >= count:
-                cut = middle
+                cut = int(middle)
             else:
-                beyond, above = middle, reach
+                beyond, above = int(middle), reach
     found = 0
     for place in range(len(keys)):
         places[np.uint64(found)] = place

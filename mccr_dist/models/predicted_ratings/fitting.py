@@ -87,7 +87,7 @@ def _fit(
             user_moments, residuals = np.sum(squares, 0)
             model = replace(
                 model,
-                item_prior=_covariance(sum(item_moments) / max(sum(rated), 1)),
+                item_prior=_covariance(np.sum(item_moments, 0) / max(sum(rated), 1)),
                 user_prior=_covariance(user_moments / info.users),
                 noise=_covariance(residuals / np.maximum(sum(pairs), 1)),
             )
@@ -135,7 +135,7 @@ def _ratings(group: _Group, snapshot: Snapshot) -> Iterator[Ratings]:
 def _sweep(group: _Group, snapshot: Snapshot, model: RatingModel, device: torch.device) -> tuple[Tensor, np.ndarray]:
     items, views = model.effects.shape
     sums = torch.zeros(items, sums_width(views, model.factors.shape[1]), device=device)
-    return sums, sum(_steps(device).sweep(ratings, model, sums) for ratings in _ratings(group, snapshot))
+    return sums, np.sum([_steps(device).sweep(ratings, model, sums) for ratings in _ratings(group, snapshot)], 0)
 
 
 def _solve(
