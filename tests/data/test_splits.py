@@ -145,6 +145,7 @@ def test_gathering_many_shards_by_spans_gives_the_same_graph(tmp_path, monkeypat
     direct = prepared(tmp_path / "direct", frame, settings)
     monkeypatch.setattr("mccr_dist.pipeline.stages.prepare.REGROUP_SHARDS", 10)
     monkeypatch.setattr("mccr_dist.pipeline.stages.prepare.SPAN_SHARDS", 4)
+    monkeypatch.setattr("mccr_dist.pipeline.stages.prepare.MOST_SUMS", 3)
     regrouped = prepared(tmp_path / "regrouped", frame, settings)
     assert 0 in direct.info.shard_users and regrouped.info.shard_ratings == direct.info.shard_ratings
     for name in set(direct.folder.files()) - {"manifest.json"}:

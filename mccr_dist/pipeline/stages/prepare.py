@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -23,7 +22,7 @@ from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.reading import Reading, catalogue_of
 from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
-from mccr_dist.pipeline.stages.prepare_tasks import COUNT, ShardCounts
+from mccr_dist.pipeline.stages.prepare_tasks import COUNT, Counted
 from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan
 from mccr_dist.store.formats import write_manifest
 
@@ -32,6 +31,7 @@ SHARD_RATINGS = 400_000
 # Past this number, the rows are first gathered by spans of shards.
 REGROUP_SHARDS = 256
 SPAN_SHARDS = 32
+MOST_SUMS = 64
 BLOCK_RATINGS = 1_000_000
 """A block of the timeline has about this many ratings."""
 # A time may be this far ahead of the clock, since a local time is often taken for UTC.
@@ -46,25 +46,9 @@ def shard_count(rows: int) -> int:
     return -(-needed // step) * step
 
 
-@dataclass(frozen=True)
-class _Counted:
-    """All shards' cleaned rows. `shards` leaves their items out, which can be many."""
-
-    items: pa.Table
-    shards: list[ShardCounts]
-
-    @classmethod
-    def of(cls, results: Iterable[ShardCounts]) -> "_Counted":
-        items: list[pa.Table] = []
-        shards = []
-        for result in results:
-            items = [*items, result.items] if len(items) < 16 else [tasks.merge_item_counts([*items, result.items])]
-            shards.append(ShardCounts(**vars(result) | {"items": result.items.schema.empty_table()}))
-        return cls(tasks.merge_item_counts(items), shards)
-
-    @property
-    def ratings(self) -> int:
-        return pc.sum(self.items[COUNT]).as_py() or 0
+def _spans(shards: int) -> list[list[int]]:
+    """The shards of each task that returns figures by item. There is a limit to what the driver then adds up."""
+    return [span.tolist() for span in np.array_split(range(shards), min(shards, MOST_SUMS))]
 
 
 def prepare(context: Context) -> None:
@@ -145,7 +129,7 @@ class _Split:
     warnings: list[str]
 
 
-def _split(context: Context, reading: Reading, counted: _Counted, turn: int, latest: int, obstacle: str = "") -> _Split:
+def _split(context: Context, reading: Reading, counted: Counted, turn: int, latest: int, obstacle: str = "") -> _Split:
     """`auto` goes by time, unless there is an `obstacle`."""
     settings, ids = context.job.split, counted.items[columns.ITEM].combine_chunks()
     plan = TimePlan.of([shard.times for shard in counted.shards], settings)
@@ -161,8 +145,8 @@ def _split(context: Context, reading: Reading, counted: _Counted, turn: int, lat
     histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
     sums = np.zeros((len(ids), 4))
     shared = (context.run, turn, splitter, list(histograms), ends)
-    for items, part, found in context.engine.scan(tasks.count_training, range(len(counted.shards)), *shared):
-        sums[items] += part
+    for part, found in context.engine.scan(tasks.count_training, _spans(len(counted.shards)), *shared):
+        sums += part
         histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
     training, validation, returning, recent = sums.T
     if ends is not None and returning[training > 0].sum() < LEAST_RETURNING_SHARE * validation.sum():
@@ -199,7 +183,7 @@ def _write_timeline(
 
 def _read_and_clean(
     context: Context, reading: Reading, latest: int
-) -> tuple[_Counted, dict[str, ratings.Scale], dict[str, Any]]:
+) -> tuple[Counted, dict[str, ratings.Scale], dict[str, Any]]:
     job, run, plan = context.job, context.run, reading.plan
     tally, reasons, staged = ratings.Tally(), Counter[str](), []
     pieces = list(enumerate(plan.pieces))
@@ -212,7 +196,7 @@ def _read_and_clean(
         spans = [range(first, min(first + SPAN_SHARDS, shards)) for first in range(0, shards, SPAN_SHARDS)]
         staged = [file for files in context.engine.scan(tasks.regroup, spans, run, staged, shards) for file in files]
     shared = (run, plan, scales, staged, shards, latest)
-    counted = _Counted.of(context.engine.scan(tasks.clean_shard, range(shards), *shared))
+    counted = Counted.of(context.engine.scan(tasks.count_span, _spans(shards), tasks.clean_shard, *shared))
     reasons = sum((shard.reasons for shard in counted.shards), reasons)
     duplicates = sum(shard.duplicates for shard in counted.shards)
     context.emit(RowsRead(tally.rows, reasons.total(), duplicates))
@@ -238,14 +222,15 @@ def _read_and_clean(
     return counted, scales, summary
 
 
-def _apply_minimum_counts(context: Context, counted: _Counted, latest: int) -> tuple[_Counted, int]:
+def _apply_minimum_counts(context: Context, counted: Counted, latest: int) -> tuple[Counted, int]:
     """Drop rare items and users in turns, until a turn drops nothing."""
     split, turn, settled = context.job.split, 0, False
     while max(split.min_user_ratings, split.min_item_ratings) > 1 and not settled:
         turn += 1
         items = counted.items.filter(pc.field(COUNT) >= split.min_item_ratings)[columns.ITEM].combine_chunks()
         shared = (context.run, turn, items, split.min_user_ratings, latest)
-        pruned = _Counted.of(context.engine.scan(tasks.prune_shard, range(len(counted.shards)), *shared))
+        spans = _spans(len(counted.shards))
+        pruned = Counted.of(context.engine.scan(tasks.count_span, spans, tasks.prune_shard, *shared))
         settled, counted = pruned.ratings == counted.ratings, pruned
     if not counted.ratings:
         raise InputError(

@@ -1,8 +1,9 @@
 """The tasks of the prepare stage. Rows pass between them through the run's scratch folder; only counts are returned."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -111,6 +112,32 @@ class ShardCounts:
     reasons: Counter[str] = field(default_factory=Counter)
 
 
+@dataclass(frozen=True)
+class Counted:
+    """Some shards' cleaned rows. `shards` leaves their items out, which can be many."""
+
+    items: pa.Table
+    shards: list[ShardCounts]
+
+    @classmethod
+    def of(cls, parts: Iterable["Counted"]) -> "Counted":
+        items, shards = list[pa.Table](), list[ShardCounts]()
+        for part in parts:
+            items = [*items, part.items] if len(items) < 16 else [merge_item_counts([*items, part.items])]
+            shards += part.shards
+        return cls(items[0] if len(items) == 1 else merge_item_counts(items), shards)
+
+    @property
+    def ratings(self) -> int:
+        return pc.sum(self.items[COUNT]).as_py() or 0
+
+
+def count_span(span: list[int], task: Callable[..., ShardCounts], *shared: Any) -> Counted:
+    """Run `clean_shard` or `prune_shard` on some shards, and add up their items."""
+    found = (task(index, *shared) for index in span)
+    return Counted.of(Counted(one.items, [replace(one, items=one.items.schema.empty_table())]) for one in found)
+
+
 def clean_shard(
     index: int, run: RunFolder, plan: ReadPlan, scales: dict[str, Scale], staged: list[Staged], shards: int, latest: int
 ) -> ShardCounts:
@@ -131,6 +158,18 @@ def prune_shard(index: int, run: RunFolder, turn: int, items: pa.Array, least: i
 
 
 def count_training(
+    span: list[int], run: RunFolder, turn: int, splitter: Splitter, median_views: list[str], ends: np.ndarray | None
+) -> tuple[np.ndarray, dict[str, Counter[float]]]:
+    """Some shards' `_training_counts`, added up for all the items."""
+    sums, histograms = np.zeros((len(splitter.items), 4)), {view: Counter[float]() for view in median_views}
+    for index in span:
+        items, part, found = _training_counts(index, run, turn, splitter, median_views, ends)
+        sums[items] += part
+        histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
+    return sums, histograms
+
+
+def _training_counts(
     index: int, run: RunFolder, turn: int, splitter: Splitter, median_views: list[str], ends: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, dict[str, Counter[float]]]:
     """A shard's items, their sums [items, 4], and the training values of the views that are cut at their median.
