@@ -43,14 +43,15 @@ def cached_fast_jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @intrinsic
 def prefetch(typing_context: Any, matrix: Any, row: Any) -> Any:
-    """In a kernel, start loading a row of a contiguous matrix of floats. Rows read at random then cost about half."""
+    """In a kernel, start loading a row of a contiguous matrix of 4-byte numbers. Random rows then cost half."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         int32, int64 = ir.IntType(32), ir.IntType(64)
         array = context.make_array(matrix)(context, builder, values[0])
         width = cgutils.unpack_tuple(builder, array.shape)[1]
         start = builder.gep(array.data, [builder.mul(context.cast(builder, values[1], row, numba.int64), width)])
-        kind = ir.FunctionType(ir.VoidType(), [array.data.type, int32, int32, int32])
+        start = builder.bitcast(start, ir.FloatType().as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [start.type, int32, int32, int32])
         load = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)
         with cgutils.for_range_slice(builder, int64(0), width, int64(16)) as (column, _):
             builder.call(load, [builder.gep(start, [column]), int32(0), int32(3), int32(1)])

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mccr_dist.data.timeline import Clock
-from mccr_dist.jit import cached_jit
+from mccr_dist.jit import AHEAD, cached_jit, prefetch
 from mccr_dist.store import Location
 from mccr_dist.store.formats import from_stored, map_arrays, read_arrays, write_arrays
 
@@ -22,6 +22,7 @@ HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4, 16])
 SAMPLE_ITEMS = 1 << 15
 """With more items than this, a sample of about so many stands for all at each moment of training."""
 _RECENT = 4
+_SEARCHES = 32
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,19 @@ class Block:
     def _entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         return self.starts, self.period, self.counts, self.sums
 
-    def state(self, clock: Clock, moment: int, items: np.ndarray | None = None) -> ItemState:
+    def state(self, clock: Clock, moment: int) -> ItemState:
         """An item with no rating yet is taken to be new, and long idle."""
-        items = np.arange(self.size) if items is None else items
-        fading = np.exp2(-clock.ages(moment)[:, None] / np.append(np.inf, HALF_LIVES)).astype(np.float32)
-        return ItemState(*_state_at(items.astype(np.int64), fading, *self._entries))
+        state, items = self.blank_state(self.size), np.arange(self.size)
+        self.fill(state, items, items, moment, _fading(clock, moment))
+        return state
+
+    def blank_state(self, items: int, only_counts: bool = False) -> ItemState:
+        others = 0 if only_counts else items
+        counts, sums = np.zeros((items, self.counts.shape[1]), "i4"), np.zeros((others, self.sums.shape[1]), "f4")
+        return ItemState(counts, sums, np.zeros((others, 2), np.int16))
+
+    def fill(self, state: ItemState, items: np.ndarray, places: np.ndarray, moment: int, fading: np.ndarray) -> None:
+        _state_at(items, places, moment, fading, *self._entries, state.counts, state.sums, state.span)
 
     def decayed(self, weights: np.ndarray, views: np.ndarray) -> np.ndarray:
         """[items, k]: the counts in each of k `views` before a moment, under k `weights` [moment, k]."""
@@ -156,18 +165,15 @@ class Timeline:
             self._blocks[index] = from_stored(Block, map_arrays(self._block_file(index)))
         return self._blocks[index]
 
-    def state(self, moment: int, items: np.ndarray) -> ItemState:
+    def state(self, moment: int, items: np.ndarray, only_counts: bool = False) -> ItemState:
         """It costs what these items cost."""
-        firsts = self._index["firsts"]
-        if len(self.blocks) == 1:
-            return self.block(0).state(self.clock, moment, items)
-        owners = (np.searchsorted(firsts, items, "right") - 1).astype(np.int16)
-        order = np.argsort(owners, kind="stable")
-        parts = enumerate(np.split(items[order], np.searchsorted(owners[order], self.blocks[1:])))
-        found = [self.block(k).state(self.clock, moment, some - firsts[k]) for k, some in parts if len(some) or not k]
-        places = np.empty(len(items), np.intp)
-        places[order] = np.arange(len(items))
-        return ItemState(*(column.take(places, axis=0) for column in vars(ItemState.joined(found)).values()))
+        firsts, state = self._index["firsts"], self.block(0).blank_state(len(items), only_counts)
+        keys = np.sort(items.astype(np.int64) << 32 | np.arange(len(items)))
+        bounds, fading = np.searchsorted(keys, firsts << 32), _fading(self.clock, moment)
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            own = keys[bounds[index] : bounds[index + 1]]
+            self.block(index).fill(state, (own >> 32) - firsts[index], own & 0xFFFF_FFFF, moment, fading)
+        return state
 
     def latest_state(self, with_validation: bool) -> ItemState:
         """That of all items, now or at the validation cut. It is stored, and so reads no block."""
@@ -213,6 +219,11 @@ class Timeline:
         return self.folder / ("now.safetensors" if with_validation else "cut.safetensors")
 
 
+def _fading(clock: Clock, moment: int) -> np.ndarray:
+    """[moment, 6]: what is left at the moment of `ItemState.sums` as they were in each period."""
+    return np.exp2(-clock.ages(moment)[:, None] / np.append(np.inf, HALF_LIVES)).astype(np.float32)
+
+
 def _decayed(index: int, timeline: Timeline, weights: np.ndarray, views: np.ndarray) -> np.ndarray:
     return timeline.block(index).decayed(weights, views)
 
@@ -253,28 +264,54 @@ def _accumulate(
 
 
 @cached_jit
+def _last_entries(items: np.ndarray, moment: int, starts: np.ndarray, period: np.ndarray) -> np.ndarray:
+    """Each item's last entry before the moment, or -1. Many searches go in step, so that their reads overlap."""
+    entries, left = np.empty(len(items), np.int64), np.empty(len(items), np.int64)
+    for first in range(0, len(items) if len(period) else 0, _SEARCHES):
+        places, longest = range(np.uint64(first), np.uint64(min(first + _SEARCHES, len(items)))), 0
+        for place in places:
+            start = starts[np.uint64(items[place])]
+            entries[place], left[place] = min(start, len(period) - 1), starts[np.uint64(items[place] + 1)] - start
+            longest = max(longest, left[place])
+        while longest > 1:
+            for place in places:
+                half = left[place] >> 1
+                entries[place] += half & -np.int64(period[np.uint64(entries[place] + half)] < moment)
+                left[place] -= half
+            longest -= longest >> 1
+        for place in places:
+            entries[place] |= -np.int64((left[place] == 0) | (period[np.uint64(entries[place])] >= moment))
+    return entries if len(period) else np.full(len(items), -1)
+
+
+@cached_jit
 def _state_at(
-    items: np.ndarray, fading: np.ndarray, starts: np.ndarray, period: np.ndarray, counts: np.ndarray, sums: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    moment, size = len(fading), len(items)
-    own_counts, own_sums = np.zeros((size, counts.shape[1]), np.int32), np.zeros((size, sums.shape[1]), np.float32)
-    span, entries = np.zeros((size, 2), np.int16), np.full(size, -1)
-    for place, item in enumerate(items):
-        entry, left = starts[item], starts[item + 1] - starts[item]
-        span[place, 0] = moment - 1
-        if left and period[entry] < moment:
-            span[place, 0] = period[entry]
-            while left > 1:
-                entry += (left >> 1) * (period[np.uint64(entry + (left >> 1))] < moment)
-                left -= left >> 1
-            span[place, 1], entries[place] = period[entry], entry
-    for place, entry in enumerate(entries):  # apart from the searches, so that the rows are fetched many at a time
-        if entry >= 0:
-            for view in range(counts.shape[1]):
-                own_counts[place, view] = counts[entry, view]
-            for k in range(sums.shape[1]):
-                own_sums[place, k] = sums[entry, k] * fading[span[place, 1], k]
-    return own_counts, own_sums, span
+    items: np.ndarray,
+    places: np.ndarray,
+    moment: int,
+    fading: np.ndarray,
+    starts: np.ndarray,
+    period: np.ndarray,
+    counts: np.ndarray,
+    sums: np.ndarray,
+    own_counts: np.ndarray,
+    own_sums: np.ndarray,
+    span: np.ndarray,
+) -> None:
+    """Fill in the items' `places` in a state of zeros. One with no rows of `own_sums` gets only its counts."""
+    entries = _last_entries(items, moment, starts, period)
+    for index, entry in enumerate(entries):
+        place, coming = np.uint64(places[index]), max(entries[min(index + AHEAD, len(entries) - 1)], 0)
+        prefetch(counts, coming)
+        for view in range(counts.shape[1] if entry >= 0 else 0):
+            own_counts[place, view] = counts[np.uint64(entry), view]
+        if len(own_sums):
+            prefetch(sums, coming)
+            span[place, 0] = moment - 1
+            if entry >= 0:
+                span[place, 0], span[place, 1] = period[starts[items[index]]], period[entry]
+                for k in range(sums.shape[1]):
+                    own_sums[place, k] = sums[np.uint64(entry), k] * fading[np.uint16(period[entry]), k]
 
 
 @cached_jit

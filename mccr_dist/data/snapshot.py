@@ -78,7 +78,12 @@ class Snapshot:
         """[items, views + 1]; see `views.degrees`."""
         if self.earlier is None:
             return self.graph.item_degrees(self.with_validation)
-        return self.item_state().counts
+        return self.degrees_of(np.arange(self.graph.info.items))
+
+    def degrees_of(self, items: np.ndarray) -> np.ndarray:
+        if self.earlier is None:
+            return self.degrees.take(items, axis=0)
+        return self.graph.timeline.state(self.earlier, items, only_counts=True).counts
 
     def decayed(self, half_life: float, view: int = -1) -> np.ndarray:
         """Each item's ratings, or its likes in a view, under `weights`. This reads the whole timeline."""

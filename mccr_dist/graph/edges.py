@@ -94,8 +94,7 @@ class ShardEdges:
 
     def item_degrees(self, items: np.ndarray) -> np.ndarray:
         """The same for some items."""
-        snapshot = self.snapshot
-        stored = snapshot.degrees.take(items, axis=0) if snapshot.earlier is None else snapshot.item_state(items).counts
+        stored = self.snapshot.degrees_of(items)
         overall = stored[:, -1:] if self.wiring.timed else stored[:, :1]
         dislikes = [stored[:, -1:] - stored[:, :1]] * self.wiring.dislikes
         return np.hstack([overall, stored[:, 1 : 1 + self.wiring.criteria], *dislikes, stored[:, -1:]])

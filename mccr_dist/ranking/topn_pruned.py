@@ -191,6 +191,8 @@ def _rank(
                         waiting[np.uint64(count)] = order[block, place]
                         count += ordered[0, block, place] + reach * ordered[1, block, place] >= bar
                 block += 1
+            if not count:
+                continue
             passed = 0
             for place in range(count):
                 item = np.uint32(waiting[place])

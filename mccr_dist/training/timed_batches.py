@@ -48,7 +48,7 @@ class TimedBatchMaker:
         active[edges.shard.user.take(coming)] = True
         past = edges.at(moment, None if any("item" in sides for sides in edges.wiring.layers) else active)
         known, snapshot, degrees = edges.at(end, active), past.snapshot, past.user_degrees
-        seen = snapshot.item_state(edges.shard.item.take(coming)).ratings > 0
+        seen = snapshot.degrees_of(edges.shard.item.take(coming))[:, -1] > 0
         coming = coming[seen & (degrees[edges.shard.user.take(coming), -1] > 0)]
         held = np.zeros(len(known), bool)
         held[np.searchsorted(known.rows, coming)] = True
