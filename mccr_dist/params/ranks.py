@@ -31,33 +31,24 @@ class Ranks:
         distributed.all_to_all_single(result, values.contiguous(), received, sent)
         return result
 
-    def scatter_slices(self, slices: list[Tensor]) -> list[Tensor]:
-        """Send each other rank its slice of a tensor, and return this rank's slice of each of theirs.
+    def exchange(self, sent: list[list[Tensor]], received: list[list[Tensor]]) -> None:
+        """Send each other rank `sent[rank]`, and fill `received[rank]` with what it sends, in one round and in place.
 
-        The caller's sum of those is a reduce-scatter, for which gloo would all-reduce the whole tensor.
+        Gloo's reduce-scatter would all-reduce the whole tensor, and its all-gather copies it.
         """
-        received = {other: torch.empty_like(slices[self.rank]) for other in self._others()}
-        _exchange({other: slices[other] for other in received}, received)
-        return list(received.values())
-
-    def gather_slices(self, slices: list[Tensor]) -> None:
-        """An all-gather in place: overwrite each other rank's slice of a tensor with that rank's own."""
-        others = self._others()
-        _exchange(dict.fromkeys(others, slices[self.rank]), {other: slices[other] for other in others})
-
-    def _others(self) -> list[int]:
-        return [(self.rank + shift) % self.size for shift in range(1, self.size)]
+        others = [(self.rank + shift) % self.size for shift in range(1, self.size)]
+        transfers = [
+            distributed.P2POp(direction, tensor, rank)
+            for direction, tensors in ((distributed.irecv, received), (distributed.isend, sent))
+            for rank in others
+            for tensor in tensors[rank]
+            if len(tensor)
+        ]
+        for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
+            transfer.wait()
 
     def all_gather(self, value: int) -> list[int]:
         """Every rank's value."""
         values = torch.zeros(self.size, dtype=torch.int64)
         values[self.rank] = value
         return self.all_reduce(values).tolist()
-
-
-def _exchange(sent: dict[int, Tensor], received: dict[int, Tensor]) -> None:
-    """Both are by rank. Nothing is copied on the way."""
-    transfers = [distributed.P2POp(distributed.irecv, rows, rank) for rank, rows in received.items() if len(rows)]
-    transfers += [distributed.P2POp(distributed.isend, rows, rank) for rank, rows in sent.items() if len(rows)]
-    for transfer in distributed.batch_isend_irecv(transfers) if transfers else ():
-        transfer.wait()

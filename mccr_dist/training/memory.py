@@ -33,10 +33,9 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False)
     # Weights, two moments, average, best, and the gradient with the other ranks' slices of it. On the host, this
     # rank's slice of the kept versions too.
     copies = 7 + (0 if on_gpu else 5 * (job.checkpoints.keep + 3) / job.workers)
-    # A sharded table has no gradient of its size, but it is made whole once, on the host, before it is divided.
-    tables = sharded * (5 / job.workers + (not on_gpu))
-    # A step's micro-batches are sampled together, and the gradients of their sharded rows wait for its end.
-    waiting = edges * len(layers) * 100 + sharded * nodes["item"] / graph.items
+    # A sharded table has the first six of those, and it is made whole once, on the host, before it is divided.
+    tables = sharded * (6 / job.workers + (not on_gpu))
+    waiting = edges * len(layers) * 100  # a step's micro-batches are sampled together
     return {
         "lower model.dim": PROCESS + weights * copies,
         "raise --workers": tables + (0 if on_gpu else resident * BYTES_PER_EDGE),

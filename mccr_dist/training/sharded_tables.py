@@ -13,22 +13,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mccr_dist.models.encoder import Encoder, ItemRows
 from mccr_dist.params.adam import MOMENTS, Moments, Step
 from mccr_dist.params.checkpoints import Part, Version, select
-from mccr_dist.params.idle_rows import IdleSteps
 from mccr_dist.params.ranks import Ranks
+from mccr_dist.params.row_adam import Rows, add_rows, catch_up_rows
 from mccr_dist.params.row_exchange import RowBlocks, RowExchange
 from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays
-from mccr_dist.training.tables import LentTables
+from mccr_dist.training.tables import MEAN, LentTables
 from mccr_dist.training.task import VALIDATED_ITEMS
 
 _MOMENT_ROLES = tuple(f"adam/{kind}" for kind in MOMENTS)
-_STEPPED = ("model", "average", *_MOMENT_ROLES)
-_LAST_STEP, _MEAN = "rows/last_step", "rows/mean"
+_LAST_STEP = "rows/last_step"
 
 
 class ShardedTables(LentTables):
@@ -36,6 +34,8 @@ class ShardedTables(LentTables):
 
     _last: Tensor
     """The step up to which each row has been updated."""
+    _read: Tensor
+    """Whether a micro-batch of this step has read each row."""
     _step: Step
     """The latest."""
 
@@ -43,8 +43,7 @@ class ShardedTables(LentTables):
         super().__init__(model, ranks)
         self._blocks, self._steps = RowBlocks(model.sizes.items, ranks), 0
         self.rows: dict[str, dict[str, Tensor]] = {name: {} for name in self.names}
-        self._gradients: list[tuple[Tensor, dict[str, Tensor]]] = []
-        self._stored_mean: Tensor | None = None
+        self._gradients: dict[str, Tensor] = {}
 
     def split_off(self, model: Encoder) -> Encoder:
         for name, table in self.rows.items():
@@ -54,14 +53,14 @@ class ShardedTables(LentTables):
                 table[role] = torch.zeros_like(own)
             if "best" not in table:
                 table["best"] = own.clone()
-        self._steps, self._last = 0, torch.zeros(len(own), dtype=torch.int32, device=self._ranks.device)
+            self._gradients[name] = torch.zeros_like(own)
+        self._steps, self._last = 0, torch.zeros(len(own), dtype=torch.int64, device=self._ranks.device)
+        self._read = torch.zeros_like(self._last, dtype=torch.bool)
         return model.without_tables()
 
     def settle(self, model: Encoder) -> None:
-        """The mean is kept up step by step, so a resumed run goes on from the stored one, with its rounding."""
         self._shares = self._blocks.own_rows(self._item_shares(model))
-        stored, self._stored_mean = self._stored_mean, None
-        self._mean = self._mean_of(self.rows[self._vectors]["model"]) if stored is None else stored
+        self._set_mean(self.rows[self._vectors]["model"])
 
     def rounds(self, batches: list[Any], per_step: int) -> list[Any]:
         """A rank with fewer micro-batches than the others still serves them its rows."""
@@ -73,61 +72,31 @@ class ShardedTables(LentTables):
         rows = {name: exchange.pull(table["model"]) for name, table in self.rows.items()}
         with self._lend(model, rows):
             yield
-        found = {name: torch.zeros_like(one) if one.grad is None else one.grad for name, one in rows.items()}
-        self._gradients.append((exchange.asked.long(), {name: exchange.push(one) for name, one in found.items()}))
+        self._read.index_fill_(0, exchange.asked.long(), True)
+        for name, one in rows.items():
+            gradient = exchange.push(torch.zeros_like(one) if one.grad is None else one.grad)
+            add_rows(self._gradients[name], exchange.asked, gradient, 1 / self._ranks.size)
 
     def update(self, model: Encoder, average: Encoder, moments: dict[str, Moments], step: Step) -> None:
-        slope, moved = self._take_slope(), torch.zeros_like(self._mean)
-        idle = IdleSteps(step, self._steps, 1, self._ranks.device)
-        for places, gradients in self._summed_gradients():
-            last, shares = self._last.index_select(0, places), self._shares.index_select(0, places)
-            for name, table in self.rows.items():
-                key, gradient = f"tables.{name}", gradients[name]
-                weights, mean, first, second = rows = [table[role].index_select(0, places) for role in _STEPPED]
-                if name == self._vectors:
-                    gradient.addr_(shares, slope)
-                    moved -= shares @ weights
-                idle.catch_up(key, last, *rows)
-                step.apply(key, weights, gradient, first, second, gradient.new_full((), self._steps))
-                mean.lerp_(weights, step.rate())
-                if name == self._vectors:
-                    moved += shares @ weights
-                for role, updated in zip(_STEPPED, rows, strict=True):
-                    table[role].index_copy_(0, places, updated)
-            self._last.index_fill_(0, places, self._steps + 1)
-        self._gradients.clear()
-        self._step, self._steps = step, self._steps + 1
+        places, self._slope = self._read.nonzero().squeeze(1), self._ranks.all_reduce(self._slope)
+        moved = self._update_rows(self._stepped(), places, self._steps - self._last[places], step, self._steps)
         self._mean = self._mean + self._ranks.all_reduce(moved)
-
-    def _summed_gradients(self) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """A chunk at a time: the places of the rows that the step read, and their gradients in each table."""
-        read = torch.zeros_like(self._last, dtype=torch.bool)
-        for asked, _ in self._gradients:
-            read.index_fill_(0, asked, True)
-        places, bags = read.nonzero().squeeze(1), []
-        for asked, sent in self._gradients:
-            rising, order = asked.sort(stable=True)
-            offsets = torch.searchsorted(rising, places)
-            bags.append((sent, order, offsets, [*offsets[:: self._chunk].tolist(), len(order)]))
-        for index, start in enumerate(range(0, len(places), self._chunk)):
-            chunk, sums = slice(start, start + self._chunk), dict[str, Tensor]()
-            for sent, order, offsets, cuts in bags:
-                members, starts = order[cuts[index] : cuts[index + 1]], offsets[chunk] - cuts[index]
-                for name, rows in sent.items():
-                    part = functional.embedding_bag(members, rows, starts, mode="sum")
-                    sums[name] = sums[name].add_(part) if name in sums else part
-            if self._ranks.size > 1:
-                sums = {name: rows.div_(self._ranks.size) for name, rows in sums.items()}
-            yield places[chunk], sums
+        self._step, self._steps = step, self._steps + 1
+        self._last.index_fill_(0, places, self._steps)
+        self._read.zero_()
 
     def complete(self, average: Encoder) -> None:
-        idle = IdleSteps(self._step, self._steps, 0, self._ranks.device)
-        for name, table in self.rows.items():
-            whole = (self._last, *(table[role] for role in _STEPPED))
-            for last, *rows in zip(*(rows.split(self._chunk) for rows in whole), strict=True):
-                idle.catch_up(f"tables.{name}", last, *rows)
+        for name, rows in self._stepped().items():
+            catch_up_rows(f"tables.{name}", rows, self._steps - self._last, self._step, self._steps)
         self._last.fill_(self._steps)
         self._mean = self._mean_of(self.rows[self._vectors]["model"])
+
+    def _stepped(self) -> dict[str, Rows]:
+        first, second = _MOMENT_ROLES
+        return {
+            name: Rows(table["model"], table["average"], table[first], table[second], self._gradients[name])
+            for name, table in self.rows.items()
+        }
 
     def validated(self, average: Encoder) -> Encoder:
         """The average, over no more than the most rated `VALIDATED_ITEMS`."""
@@ -153,7 +122,7 @@ class ShardedTables(LentTables):
     ) -> list[Part]:
         """A part for each block, the first with all that is not sharded."""
         steps = {f"adam/step/tables.{name}": torch.tensor([self._steps]).numpy() for name in self.rows}
-        rest, parts = select(rest | steps | {_MEAN: self._mean.cpu().numpy()}, roles), []
+        rest, parts = select(rest | steps | {MEAN: self._mean.cpu().numpy()}, roles), []
         for block in self._blocks.own:
             arrays = {name: array[: 0 if block else None].copy() for name, array in rest.items()}
             wanted = {name: rows for name, rows in self._block(block).items() if name.startswith(roles)}
@@ -171,8 +140,7 @@ class ShardedTables(LentTables):
             for name, rows in self._block(block).items():
                 if name in arrays:
                     rows.copy_(torch.from_numpy(arrays[name]))
-        mean = first.arrays.get(_MEAN)
-        self._stored_mean = None if mean is None else torch.tensor(mean).to(self._ranks.device)
+        self._stored_mean = first.arrays.get(MEAN)
         return replace(first, arrays=self._unsharded(first.arrays))
 
     def _block(self, block: int) -> dict[str, Tensor]:

@@ -6,23 +6,23 @@ Each row is updated by one rank. Here every rank holds a whole table; `sharded_t
 
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mccr_dist.models.encoder import Encoder, ItemRows
 from mccr_dist.params.adam import MOMENTS, Moments, Step, new_moments
-from mccr_dist.params.checkpoints import Part, Version
+from mccr_dist.params.checkpoints import Part, Version, select
 from mccr_dist.params.ranks import Ranks
+from mccr_dist.params.row_adam import Rows, add_rows, update_rows
 from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays
 
-# A CPU updates this many rows at a time, so that they stay in its cache from one operation to the next.
-_CPU_ROWS = 1024
-_GPU_ROWS = 1 << 18
+MEAN = "rows/mean"
 
 
 class Tables:
@@ -91,12 +91,14 @@ class LentTables(Tables):
     """The weight of each of this rank's rows in the mean."""
     _mean: Tensor
     """What the items' own vectors are centred on. Where the model does not centre them, the shares are zero."""
+    _slope: Tensor
+    """The gradient of the mean, of which each updated row gets its share."""
 
     def __init__(self, model: Encoder, ranks: Ranks) -> None:
         super().__init__(model, ranks)
         self.names, self._vectors, self._centred = model.shardable, model.shardable[0], "item_share" in model.tables
-        self._chunk = _CPU_ROWS if ranks.device.type == "cpu" else _GPU_ROWS
         self._slope = torch.zeros(model.settings.dim, device=ranks.device)
+        self._stored_mean: np.ndarray | None = None
 
     def _item_shares(self, model: Encoder) -> Tensor:
         shares, categories = model.item_shares() * self._centred, model.categories
@@ -114,13 +116,22 @@ class LentTables(Tables):
         if self._centred and (gradient := rows[self._vectors].grad) is not None:
             self._slope -= gradient.sum(0)
 
-    def _take_slope(self) -> Tensor:
-        """The step's gradient of the mean, of which each row gets its share."""
-        slope, self._slope = self._slope, torch.zeros_like(self._slope)
-        return self._ranks.all_reduce(slope).div_(self._ranks.size)
+    def _update_rows(self, rows: dict[str, Rows], places: Tensor, idle: Tensor, step: Step, steps: int) -> Tensor:
+        """Update some of this rank's rows, once `_slope` is the sum over all ranks. Returns their move of the mean."""
+        shares, slope, moved = self._shares.index_select(0, places), self._slope / self._ranks.size, {}
+        self._slope.zero_()
+        for name, table in rows.items():
+            centring = (shares, slope) if name == self._vectors else (shares * 0, slope.new_zeros(table[0].shape[1]))
+            moved[name] = update_rows(f"tables.{name}", table, places, idle, *centring, step, steps)
+        return moved[self._vectors]
 
     def _mean_of(self, own_rows: Tensor) -> Tensor:
-        return self._ranks.all_reduce(self._shares @ own_rows)
+        return self._ranks.all_reduce(own_rows.T.mv(self._shares))
+
+    def _set_mean(self, own_rows: Tensor) -> None:
+        """The steps keep the mean up to date, so a resumed run goes on from the stored one, with its rounding."""
+        stored, self._stored_mean = self._stored_mean, None
+        self._mean = self._mean_of(own_rows) if stored is None else torch.tensor(stored).to(self._ranks.device)
 
     def checksum(self, rest: int) -> int:
         """The mean stands for the rows, each of which only one rank updates."""
@@ -147,7 +158,7 @@ class WholeTables(LentTables):
 
     def settle(self, model: Encoder) -> None:
         self._shares = self._item_shares(model)[self._own]
-        self._mean = self._mean_of(model.tables[self._vectors][self._own])
+        self._set_mean(model.tables[self._vectors][self._own])
 
     @contextmanager
     def lent(self, model: Encoder, batch: Any) -> Iterator[None]:
@@ -157,35 +168,53 @@ class WholeTables(LentTables):
             yield
         for name, one in rows.items():
             if one.grad is not None:
-                self._gradients[name].index_add_(0, nodes, one.grad, alpha=1 / self._ranks.size)
+                add_rows(self._gradients[name], nodes, one.grad, 1 / self._ranks.size)
 
     def update(self, model: Encoder, average: Encoder, moments: dict[str, Moments], step: Step) -> None:
-        slope = self._take_slope()
-        for name, gradients in self._gradients.items():
-            key, weights = f"tables.{name}", model.tables[name]
-            state = moments[key] = moments.get(key) or new_moments(weights)
-            whole = (weights, average.tables[name], *(state[kind] for kind in MOMENTS), gradients)
-            received = self._ranks.scatter_slices(self._slices(gradients))
-            own = (self._shares, *(rows[self._own] for rows in whole), *received)
-            for shares, rows, mean, first, second, gradient, *others in zip(
-                *(rows.split(self._chunk) for rows in own), strict=True
-            ):
-                for other in others:
-                    gradient += other
-                if name == self._vectors:
-                    gradient.addr_(shares, slope)
-                step.apply(key, rows, gradient, first, second, state["step"].clone())
-                mean.lerp_(rows, step.rate())
-                gradient.zero_()
+        """Two rounds between the ranks: a reduce-scatter of the gradients, and an all-gather of the weights."""
+        self._reduce_scatter()
+        rows = {}
+        for name, gradient in self._gradients.items():
+            state = moments[f"tables.{name}"] = moments.get(f"tables.{name}") or new_moments(gradient)
             state["step"] += 1
-            gradients[: self._own.start].zero_()
-            gradients[self._own.stop :].zero_()
-            self._ranks.gather_slices(self._slices(weights))
-        self._mean = self._mean_of(model.tables[self._vectors][self._own])
+            whole = (model.tables[name], average.tables[name], *(state[kind] for kind in MOMENTS), gradient)
+            rows[name] = Rows(*(table[self._own] for table in whole))
+        places, moves = model.nodes(len(self._shares)), self._mean.new_zeros(self._ranks.size, len(self._mean))
+        moves[self._ranks.rank] = self._update_rows(rows, places, places * 0, step, int(state["step"]) - 1)
+        weights = self._slices(model.tables[name] for name in self.names)
+        self._all_gather([[move, *slices] for move, slices in zip(moves, weights, strict=True)])
+        self._mean = self._mean + moves.sum(0)
+
+    def _reduce_scatter(self) -> None:
+        """Add the other ranks' gradients of this rank's slice and of the mean, and set the other slices to zero."""
+        rank, slices = self._ranks.rank, self._slices(self._gradients.values())
+        sent = [[self._slope, *theirs] for theirs in slices]
+        received = [[torch.empty_like(own) for own in sent[rank] if other != rank] for other in range(len(sent))]
+        self._ranks.exchange(sent, received)
+        for other in range(len(sent)):
+            if other != rank:
+                for own, part in zip(sent[rank], received[other], strict=True):
+                    own += part
+                for theirs in slices[other]:
+                    theirs.zero_()
+
+    def _all_gather(self, by_rank: list[list[Tensor]]) -> None:
+        self._ranks.exchange([by_rank[self._ranks.rank]] * self._ranks.size, by_rank)
+
+    def _slices(self, tables: Iterable[Tensor]) -> list[list[Tensor]]:
+        """Each rank's slice of each table."""
+        whole = list(tables)
+        return [[table[start:stop] for table in whole] for start, stop in itertools.pairwise(self._edges)]
 
     def complete(self, average: Encoder) -> None:
-        for name in self.names:
-            self._ranks.gather_slices(self._slices(average.tables[name]))
+        self._all_gather(self._slices(average.tables[name] for name in self.names))
 
-    def _slices(self, table: Tensor) -> list[Tensor]:
-        return [table[start:stop] for start, stop in itertools.pairwise(self._edges)]
+    def parts(
+        self, version: int, rest: Arrays, notes: dict[str, Any], roles: tuple[str, ...], copy: bool
+    ) -> list[Part]:
+        return super().parts(version, rest | select({MEAN: self._mean.cpu().numpy()}, roles), notes, roles, copy)
+
+    def load(self, service: ParameterService, version: int) -> Version:
+        found = super().load(service, version)
+        self._stored_mean = found.arrays.get(MEAN)
+        return found

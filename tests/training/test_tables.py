@@ -43,8 +43,7 @@ def assert_alike(one, other, tolerance=2e-5):
 
 def reading_every_row(update):
     def updating(self, *arguments):
-        zeros = {name: torch.zeros_like(table["model"]) for name, table in self.rows.items()}
-        self._gradients.append((torch.arange(len(zeros["item_global"])), zeros))
+        self._read.fill_(True)
         update(self, *arguments)
 
     return updating
@@ -52,7 +51,6 @@ def reading_every_row(update):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_they_reach_the_weights_and_figures_of_plain_parameters_where_no_row_is_idle(tmp_path, monkeypatch, case):
-    monkeypatch.setattr(tables, "_CPU_ROWS", 32)
     monkeypatch.setattr(sharded_tables.ShardedTables, "update", reading_every_row(sharded_tables.ShardedTables.update))
     results = [published(tmp_path / str(len(how)), FRAME, case, how) for how in ({}, SHARDED)]
     monkeypatch.setattr(learner, "WholeTables", tables.Tables)

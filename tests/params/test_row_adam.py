@@ -1,10 +1,12 @@
-"""Catching rows up in closed form, against Adam's steps with no gradient."""
+"""Catching rows up in closed form, against Adam's steps with no gradient; and the CPU's kernels against torch."""
 
 import pytest
 import torch
 
+from mccr_dist.params import row_adam
 from mccr_dist.params.adam import Step
-from mccr_dist.params.idle_rows import IdleSteps
+from mccr_dist.params.row_adam import Rows, add_rows, catch_up_rows, update_rows
+from tests.models.placement import GPU, StandInGpu
 
 
 def idled(busy, idle, decay, averaged=0):
@@ -19,7 +21,7 @@ def idled(busy, idle, decay, averaged=0):
         step.apply("", weights, 1e-3 * torch.randn(5, 64, generator=generator) * (done < busy), *rows[2:], steps)
         rows[1].lerp_(weights, step.rate())
     caught_up = [one.clone() for one in before]
-    IdleSteps(step, busy + idle, 0, weights.device).catch_up("", torch.full((5,), busy), *caught_up)
+    catch_up_rows("", Rows(*caught_up, None), torch.full((5,), idle), step, busy + idle)
     return before, rows, caught_up
 
 
@@ -40,8 +42,28 @@ def test_with_it_most_of_the_way_is_made_up(busy, idle, decay):
         assert (found - expected).norm() < 0.3 * (before - expected).norm()
 
 
-def test_a_row_that_is_up_to_date_stays_as_it_is():
-    rows = idled(3, 1, 1e-4)[1]
-    same = [one.clone() for one in rows]
-    IdleSteps(Step(0.025, lambda name: 1e-4, 0.9, 3), 4, 0, rows[0].device).catch_up("", torch.full((5,), 4), *same)
-    assert all(map(torch.equal, same, rows))
+def test_the_kernels_agree_with_the_torch_code_that_a_gpu_runs(monkeypatch):
+    monkeypatch.setattr(row_adam, "_CHUNK_ROWS", 3)
+
+    start = (*idled(9, 1, 1e-3)[1], torch.zeros(5, 64))
+
+    def updated(device):
+        rows = Rows(*(one.clone().to(device) for one in start))
+        step, values = Step(0.025, lambda name: 1e-3, 0.9, 10), torch.linspace(-1e-3, 1e-3, 320).view(5, 64).to(device)
+        repeated, places, idle, later, shares = (
+            torch.tensor(one).to(device)
+            for one in ([4, 0, 4, 1, 3], [0, 1, 3, 4], [0, 7, 1, 10], [0, 0, 6, 0, 0], [0.4, 0.3, 0.2, 0.1])
+        )
+        add_rows(rows.gradient, repeated, values, 0.5)
+        moved = update_rows("", rows, places, idle, shares, values[0], step, 10)
+        catch_up_rows("", rows, later, step, 11)
+        return [one.cpu() for one in (moved, *rows)]
+
+    kernels = updated("cpu")
+    for name in ("_add_rows", "_update", "_catch_up"):
+        monkeypatch.delattr(row_adam, name)
+    with StandInGpu():
+        in_torch = updated(GPU)
+    assert not kernels[-1].any()
+    for found, expected in zip(kernels, in_torch, strict=True):
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-5 * expected.abs().max().item())
