@@ -1,8 +1,12 @@
-"""A step with whole and with sharded tables, in bare processes: its time, the tables' memory and the bytes sent."""
+"""The default job's training on dated ratings, with 110,000 items and with 2 million, in bare processes.
+
+It prints a step's time, what the checkpoints cost, and a worker's peak memory beside the estimate.
+"""
 
 import argparse
 import multiprocessing
 import os
+import resource
 import statistics
 import tempfile
 import time
@@ -12,64 +16,85 @@ from typing import Any
 import torch
 
 from benchmarks.common import hardware, print_table
-from benchmarks.scale import prepared
-from mccr_dist.config import build_job
+from benchmarks.jobs import mccr
+from benchmarks.scale import SHAPES, synthetic
+from mccr_dist.config import Job, build_job
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.models.ops.device import denormals_flushed
+from mccr_dist.monitoring.events import Event, StepDone
+from mccr_dist.params.checkpoints import Checkpoints, Part
+from mccr_dist.params.holder import Holder
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.training.feed import Feed
+from mccr_dist.params.service import ParameterService
+from mccr_dist.store import Location
 from mccr_dist.training.initial import Initializer
-from mccr_dist.training.learner import Learner
-from mccr_dist.training.memory import reuse_freed_memory
-
-CASES = [("rb_extended", 2, False), ("many_items", 1, False), *(("many_items", size, True) for size in (1, 2, 4))]
-STEPS, TIMED = 7, 3  # the first steps load the shards
+from mccr_dist.training.loop import Trainer
+from mccr_dist.training.memory import GIB, estimate
+from mccr_dist.training.task import TrainingTask
 
 
-def rank_of(rank: int, size: int, graph: GraphStore, sharded: bool, scratch: str, results: Any) -> None:
+class TimedHolder(Holder):
+    """Adds up the CPU seconds that storing each version takes."""
+
+    def __init__(self, checkpoints: Checkpoints, last: int) -> None:
+        super().__init__(checkpoints, last)
+        self.seconds: dict[int, float] = {}
+
+    def put(self, part: Part, best: int) -> bool:
+        started = time.thread_time()
+        committed = super().put(part, best)
+        self.seconds[part.version] = self.seconds.get(part.version, 0) + time.thread_time() - started
+        return committed
+
+
+def dated_graph(folder: Path, shape: str) -> GraphStore:
+    output = folder / f"{shape}-dated"
+    if not (output / "runs/only/graph/manifest.json").exists():
+        mccr(
+            "prepare", "--input", synthetic(folder, shape), "--output", output, "--run-id", "only", "--engine", "local"
+        )
+    return GraphStore(Location.of(output) / "runs/only/graph")
+
+
+def train(rank: int, job: Job, graph: GraphStore, scratch: str, results: Any) -> None:
     torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{scratch}/rendezvous", rank=rank, world_size=size)
-    job, ranks = build_job({"split.kind": "random"}), Ranks(torch.device("cpu"), rank, size)
-    learner = Learner(Initializer(job, graph)()[0], job, ranks)
-    feed, seconds, rows = Feed(job, graph, learner.model, ranks, False, False), [], []
-    reuse_freed_memory()
-    with denormals_flushed():
-        for step in range(STEPS):
-            started, batches = time.perf_counter(), feed.batches(step)[0]
-            learner.step(batches, feed.per_step, step)
-            seconds.append(time.perf_counter() - started)
-            rows += [len(batch.blocks.nodes["item"]) for batch in batches]
+    torch.distributed.init_process_group("gloo", f"file://{scratch}/rendezvous", rank=rank, world_size=job.workers)
+    checkpoints, events = Checkpoints(Location.of(scratch) / "checkpoints"), list[Event]()
+    holder = TimedHolder(checkpoints, job.checkpoints.keep)
+    task = TrainingTask(job, graph, ParameterService(checkpoints, [holder]), Initializer(job, graph))
+    trainer = Trainer(task, Ranks.of_process_group(torch.device("cpu")), events.append, lambda: False)
+    trainer.run()
     if rank == 0:
-        if sharded:
-            held = sum(part.nbytes for table in learner.tables.rows.values() for part in table.values())
-            sample = learner.tables.rows["item_global"]["average"]
-        else:
-            held = sum(array.nbytes for name, array in learner.state().items() if "/tables." in name)
-            sample = learner.average.tables["item_global"]
-        results.put((statistics.median(seconds[-TIMED:]), held / 2**30, round(statistics.mean(rows))))
-        torch.save(sample[:4096].clone(), f"{scratch}/sample")
+        progress, steps = trainer.progress, [event.seconds for event in events if isinstance(event, StepDone)]
+        *background, _ = holder.seconds.values()  # training waits for the last
+        cost = progress.checkpoint_seconds + sum(background)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
+        training = len(steps), statistics.median(steps), progress.seconds
+        results.put((*training, len(holder.seconds), cost, f"{cost / progress.seconds:.1%}", peak))
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keep the ratings and their graphs here")
-    folder, rows, whole = parser.parse_args().folder, [], None
+    parser.add_argument("--only", choices=SHAPES, action="append")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--max-steps", type=int, default=400, help="fewer steps make the last checkpoint weigh more")
+    arguments, rows = parser.parse_args(), []
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    job = build_job({"workers": arguments.workers, "train.max_steps": arguments.max_steps})
     with tempfile.TemporaryDirectory() as kept:
-        for shape, size, sharded in CASES:
-            graph = GraphStore(prepared((folder or Path(kept)).resolve(), shape) / "graph")
+        for shape in arguments.only or ("rb_extended", "many_items"):
+            graph = dated_graph((arguments.folder or Path(kept)).resolve(), shape)
             results = multiprocessing.get_context("spawn").SimpleQueue()
             with tempfile.TemporaryDirectory() as scratch:
-                torch.multiprocessing.spawn(rank_of, (size, graph, sharded, scratch, results), size)
-                sample = torch.load(f"{scratch}/sample")
-            whole = whole if sharded else sample
-            apart = (sample - whole).abs()
-            difference = f"{apart.mean():.0e}, {apart.max():.0e}"
-            rows.append((graph.info.items, "sharded" if sharded else "whole", size, *results.get(), difference))
+                torch.multiprocessing.spawn(train, (job, graph, scratch, results), job.workers)
+            estimated = sum(estimate(job, graph.info, Initializer(job, graph).model.blank(graph.info)).values()) / GIB
+            kind = "sharded" if job.train.shards(graph.info.items) else "whole"
+            rows.append((graph.info.items, kind, *results.get(), estimated))
     print(hardware())
-    header = ("Items", "Tables", "Workers", "Seconds a step", "Tables' GiB a worker", "Rows a micro-batch")
-    print_table((*header, "Mean and largest difference from whole tables"), rows)
+    training = ("Items", "Tables", "Steps", "Seconds a step", "Training")
+    print_table((*training, "Checkpoints", "Their seconds", "Their share", "Peak GiB", "Estimate"), rows)
 
 
 if __name__ == "__main__":

@@ -17,10 +17,12 @@ from mccr_dist.params.adam import MOMENTS, Moments, Step, new_moments
 from mccr_dist.params.checkpoints import Part, Version, select
 from mccr_dist.params.ranks import Ranks
 from mccr_dist.params.service import ParameterService
+from mccr_dist.params.shared_memory import can_share
 from mccr_dist.store.formats import Arrays
 from mccr_dist.training.sharded_tables import ShardedTables
-from mccr_dist.training.tables import Tables, WholeTables
+from mccr_dist.training.tables import Tables
 from mccr_dist.training.task import shards_tables
+from mccr_dist.training.whole_tables import OneHostTables, WholeTables
 
 TERMS = ("overall", "criteria", "contrastive")
 
@@ -50,6 +52,14 @@ class _Objective(nn.Module):
         return torch.stack([terms.get(name, zero).float() for name in TERMS])
 
 
+def _tables_of(model: Any, job: Job, ranks: Ranks) -> Tables:
+    if not model.shardable:
+        return Tables(model, ranks)
+    if shards_tables(job, model):
+        return ShardedTables(model, ranks)
+    return OneHostTables(model, ranks) if can_share(ranks) else WholeTables(model, ranks)
+
+
 class Learner:
     """`model` is trained, `average` follows it, and `best` is the average as it was at the best validation.
 
@@ -57,8 +67,7 @@ class Learner:
     """
 
     def __init__(self, model: Any, job: Job, ranks: Ranks) -> None:
-        kind = ShardedTables if shards_tables(job, model) else WholeTables if model.shardable else Tables
-        self.tables = kind(model, ranks)
+        self.tables = _tables_of(model, job, ranks)
         self.model = self.tables.split_off(model).to(ranks.device)
         self.tables.settle(self.model)
         self.average = copy.deepcopy(self.model).requires_grad_(False)

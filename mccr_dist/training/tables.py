@@ -1,12 +1,11 @@
 """Where an encoder's item tables are while it trains, and who updates which rows.
 
 A micro-batch is lent only the rows that it reads, so no gradient of a table's size passes through the model or DDP.
-Each row is updated by one rank. Here every rank holds a whole table; `sharded_tables` has the other kind.
+Each row is updated by one rank. The two kinds are in `whole_tables` and `sharded_tables`.
 """
 
-import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +14,10 @@ import torch
 from torch import Tensor
 
 from mccr_dist.models.encoder import Encoder, ItemRows
-from mccr_dist.params.adam import MOMENTS, Moments, Step, new_moments
-from mccr_dist.params.checkpoints import Part, Version, select
+from mccr_dist.params.adam import Moments, Step
+from mccr_dist.params.checkpoints import Part, Version
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.params.row_adam import Rows, add_rows, update_rows
+from mccr_dist.params.row_adam import Rows, update_rows
 from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays
 
@@ -136,85 +135,3 @@ class LentTables(Tables):
     def checksum(self, rest: int) -> int:
         """The mean stands for the rows, each of which only one rank updates."""
         return zlib.crc32(self._mean.cpu().numpy().data, rest)
-
-
-class WholeTables(LentTables):
-    """The tables stay in the learner's modules, and each rank updates a slice of the rows and sends it to the others.
-
-    That slice is the one that `Part.cut` gives it to store. Outside it, a rank's averages and moments go stale.
-    """
-
-    def __init__(self, model: Encoder, ranks: Ranks) -> None:
-        super().__init__(model, ranks)
-        height, taller = divmod(model.sizes.items, ranks.size)
-        self._edges = [rank * height + min(rank, taller) for rank in range(ranks.size + 1)]
-        self._own = slice(*self._edges[ranks.rank : ranks.rank + 2])
-        self._gradients = {name: torch.zeros(model.tables[name].shape, device=ranks.device) for name in self.names}
-
-    def split_off(self, model: Encoder) -> Encoder:
-        for name in self.names:
-            model.tables[name].requires_grad_(False)
-        return model
-
-    def settle(self, model: Encoder) -> None:
-        self._shares = self._item_shares(model)[self._own]
-        self._set_mean(model.tables[self._vectors][self._own])
-
-    @contextmanager
-    def lent(self, model: Encoder, batch: Any) -> Iterator[None]:
-        nodes = model.nodes(0) if batch is None else batch.blocks.nodes["item"]
-        rows = {name: model.tables[name].index_select(0, nodes) for name in self.names}
-        with self._lend(model, rows):
-            yield
-        for name, one in rows.items():
-            if one.grad is not None:
-                add_rows(self._gradients[name], nodes, one.grad, 1 / self._ranks.size)
-
-    def update(self, model: Encoder, average: Encoder, moments: dict[str, Moments], step: Step) -> None:
-        """Two rounds between the ranks: a reduce-scatter of the gradients, and an all-gather of the weights."""
-        self._reduce_scatter()
-        rows = {}
-        for name, gradient in self._gradients.items():
-            state = moments[f"tables.{name}"] = moments.get(f"tables.{name}") or new_moments(gradient)
-            state["step"] += 1
-            whole = (model.tables[name], average.tables[name], *(state[kind] for kind in MOMENTS), gradient)
-            rows[name] = Rows(*(table[self._own] for table in whole))
-        places, moves = model.nodes(len(self._shares)), self._mean.new_zeros(self._ranks.size, len(self._mean))
-        moves[self._ranks.rank] = self._update_rows(rows, places, places * 0, step, int(state["step"]) - 1)
-        weights = self._slices(model.tables[name] for name in self.names)
-        self._all_gather([[move, *slices] for move, slices in zip(moves, weights, strict=True)])
-        self._mean = self._mean + moves.sum(0)
-
-    def _reduce_scatter(self) -> None:
-        """Add the other ranks' gradients of this rank's slice and of the mean, and set the other slices to zero."""
-        rank, slices = self._ranks.rank, self._slices(self._gradients.values())
-        sent = [[self._slope, *theirs] for theirs in slices]
-        received = [[torch.empty_like(own) for own in sent[rank] if other != rank] for other in range(len(sent))]
-        self._ranks.exchange(sent, received)
-        for other in range(len(sent)):
-            if other != rank:
-                for own, part in zip(sent[rank], received[other], strict=True):
-                    own += part
-                for theirs in slices[other]:
-                    theirs.zero_()
-
-    def _all_gather(self, by_rank: list[list[Tensor]]) -> None:
-        self._ranks.exchange([by_rank[self._ranks.rank]] * self._ranks.size, by_rank)
-
-    def _slices(self, tables: Iterable[Tensor]) -> list[list[Tensor]]:
-        """Each rank's slice of each table."""
-        whole = list(tables)
-        return [[table[start:stop] for table in whole] for start, stop in itertools.pairwise(self._edges)]
-
-    def complete(self, average: Encoder) -> None:
-        self._all_gather(self._slices(average.tables[name] for name in self.names))
-
-    def parts(
-        self, version: int, rest: Arrays, notes: dict[str, Any], roles: tuple[str, ...], copy: bool
-    ) -> list[Part]:
-        return super().parts(version, rest | select({MEAN: self._mean.cpu().numpy()}, roles), notes, roles, copy)
-
-    def load(self, service: ParameterService, version: int) -> Version:
-        found = super().load(service, version)
-        self._stored_mean = found.arrays.get(MEAN)
-        return found

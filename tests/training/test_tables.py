@@ -109,7 +109,7 @@ def with_train(settings, **changes):
 
 
 def kinds(settings):
-    return {"whole": settings, "sharded": with_train(settings, shard_above=0)}
+    return {"whole": settings, "whole-on-three-hosts": settings, "sharded": with_train(settings, shard_above=0)}
 
 
 def rank_of_three(rank, settings, run, rendezvous):
@@ -117,7 +117,11 @@ def rank_of_three(rank, settings, run, rendezvous):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=3)
     for kind, job in kinds(settings).items():
-        _, events, trained = train(job, run, kind, Ranks(ALONE.device, rank, 3), stop_at=3)
+        with pytest.MonkeyPatch.context() as patch:
+            if "hosts" in kind and rank == 2:
+                patch.setattr(os, "readlink", lambda path: "/var/log/something-else")
+            _, events, trained = train(job, run, kind, Ranks(ALONE.device, rank, 3), stop_at=3)
+        assert isinstance(trained.tables, learner.OneHostTables) == (kind == "whole")
         assert rank or "resuming from the checkpoint of step 2, from storage" in notices(events)
     assert all(len(rows) <= 25 for table in trained.tables.rows.values() for rows in table.values())
     assert not trained.model.tables["item_global"].numel()
@@ -143,7 +147,7 @@ def test_one_rank_then_three_and_then_one_reach_the_checkpoint_of_one_rank(site,
     for kind, job in kinds(settings).items():
         service, events, _ = train(job, run, kind)
         assert "resuming from the checkpoint of step 5, from storage" in notices(events)
-        assert bool(service.holders[0].held()) == (kind == "whole")
+        assert bool(service.holders[0].held()) == (kind != "sharded")
         assert_alike(train(job, run, f"{kind}-alone")[0].newest(ignore).arrays, service.newest(ignore).arrays)
 
 
