@@ -19,7 +19,7 @@ from mccr_dist.monitoring.prometheus import exporter
 from mccr_dist.operations.erasing import erase_forgotten
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
-from mccr_dist.pipeline.filters import Filters, filters_of, require_rankable, require_rule_columns
+from mccr_dist.pipeline.filters import Filters, dropped_requirements, filters_of, require_rankable, require_rule_columns
 from mccr_dist.pipeline.reading import plan_reading, without_forgotten
 from mccr_dist.pipeline.run_state import gather_metrics
 from mccr_dist.pipeline.stage import EVALUATE, PREPARE, PUBLISH, RECOMMEND, STAGES, TRAIN, Stage
@@ -124,6 +124,8 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
             started = time.perf_counter()
             erase_forgotten(run)
             if filters and RECOMMEND in todo and stage == next(later for later in todo if later != PREPARE):
+                for warning in dropped_requirements(job):
+                    context.warn(warning)
                 for name, one in filters.items():
                     for warning in one.without(forgotten).review(graph, job.for_list(name).lists.unknown_users):
                         context.warn(f"list {name}: {warning}" if name else warning)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from mccr_dist import columns
 from mccr_dist.config import Job
 from mccr_dist.config.serving import UnknownUsers
-from mccr_dist.data.catalogue import Values, require_columns
+from mccr_dist.data.catalogue import Values, column_named, require_columns
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.models.graph_model import GraphModel
@@ -146,6 +146,17 @@ def require_rule_columns(job: Job, catalogue: pa.Table) -> None:
         lists, where = job.for_list(name).lists, f"named_lists.{name}" if name else "lists"
         for key, named in (("require", lists.require), ("max_per", lists.max_per)):
             require_columns(named, catalogue.column_names, f"{where}.{key}")
+
+
+def dropped_requirements(job: Job) -> list[str]:
+    """A warning for each named list whose own `require` leaves out a column of the job's. An empty one is meant to."""
+    return [
+        f"named_lists.{name}.require replaces lists.require, so that list ignores {', '.join(dropped)}. "
+        "Repeat it there if it should hold."
+        for name in job.named_lists
+        if (own := job.for_list(name).lists.require)
+        and (dropped := [column for column in job.lists.require if column_named(column, [*own]) is None])
+    ]
 
 
 def filters_of(job: Job) -> dict[str | None, Filters]:

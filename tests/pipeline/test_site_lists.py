@@ -163,3 +163,23 @@ def test_a_text_catalogue_with_several_values_in_a_cell(tmp_path):
     places = pd.Index(ITEMS.item_id).get_indexer(lists.item_id)
     assert (places % 5 > 0).all() and set(places % 3) == {0, 1}
     assert pd.Series(places % 2).groupby(lists.user_id).sum().max() == 3
+
+
+def test_a_place_for_new_items_holds_no_rated_item_that_was_dropped_or_is_padded(tmp_path):
+    numbers = {item: number for number, item in enumerate(ITEMS.item_id)}
+    frame, items = (
+        FRAME.assign(item_id=FRAME.item_id.map(numbers)),
+        ITEMS.assign(item_id=ITEMS.index.map("{:03}".format)),
+    )
+    job = {
+        "model.encoder": "popularity",
+        "split.min_item_ratings": 8,
+        "lists": {"new_item_slots": 5, "require": {"in_stock": True}},
+        "named_lists.stouts.require.style": "Stout",
+    }
+    result, warnings = run(tmp_path, job, items=items, frame=frame)
+    lists = lists_of(result)
+    assert result.metrics["input"]["below_minimum"] and lists.merge(frame[PAIR]).empty
+    assert set(lists.query("source == 'new_item'").item_id) <= set(NEW.map(numbers))
+    assert lists.query("source == 'model'").item_id.min() < 100 and "not in the catalogue" not in warnings
+    assert "named_lists.stouts.require replaces lists.require, so that list ignores in_stock" in warnings

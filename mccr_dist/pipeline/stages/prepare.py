@@ -24,6 +24,7 @@ from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
 from mccr_dist.pipeline.stages.prepare_tasks import COUNT, Counted
 from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan
+from mccr_dist.ratings.catalogue.keys import unpadded
 from mccr_dist.store.formats import write_manifest
 
 SHARD_RATINGS = 400_000
@@ -66,7 +67,7 @@ def prepare(context: Context) -> None:
     splitter, histograms, ends = split.splitter, split.histograms, split.ends
     items = _named(pruned.items.take(split.order), reading.names)
     rated = len(items)
-    items, catalogued = _with_catalogue(context, items, reading, summary["warnings"])
+    items, catalogued = _with_catalogue(context, items, counted.items[columns.ITEM], reading, summary["warnings"])
     cuts = {view: _cut(rule, scales[view], histograms.get(view)) for view, rule in reading.thresholds.items()}
 
     firsts = _block_starts(split.counts, len(items))
@@ -254,9 +255,12 @@ def _named(items: pa.Table, names: pa.Table | None) -> pa.Table:
 
 
 def _with_catalogue(
-    context: Context, rated: pa.Table, reading: Reading, warnings: list[str]
+    context: Context, rated: pa.Table, ever_rated: pa.ChunkedArray, reading: Reading, warnings: list[str]
 ) -> tuple[pa.Table, dict[str, Any]]:
-    """Store the catalogue. Returns the rated items followed by those that only it has, and the categories' sizes."""
+    """Store the catalogue. Returns the rated items followed by those that only it has, and the categories' sizes.
+
+    An item that was `ever_rated` and then dropped is left out, or it could be listed as new for a user who rated it.
+    """
     if reading.catalogue is None:
         return rated, {}
     found = catalogue_of(context.job, reading, rated[columns.ITEM].combine_chunks())
@@ -266,7 +270,7 @@ def _with_catalogue(
     if lacking:
         warnings.append(f"{lacking:,} of the {len(rated):,} rated items are not in the catalogue")
     dropped = pa.array(context.job.input.drop_items, pa.string())
-    known = pc.or_(pc.is_in(catalogue[columns.ITEM], rated[columns.ITEM]), pc.is_in(catalogue[columns.ITEM], dropped))
+    known = pc.is_in(unpadded(catalogue[columns.ITEM]), unpadded(pa.chunked_array([*ever_rated.chunks, dropped])))
     unrated = catalogue.select(rated.column_names).filter(pc.invert(known)).sort_by(columns.ITEM)
     items = _named(pa.concat_tables([rated, unrated.cast(rated.schema)]), catalogue)
     aligned = catalogue.take(pc.index_in(items[columns.ITEM], catalogue[columns.ITEM]))

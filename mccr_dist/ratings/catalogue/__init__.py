@@ -61,6 +61,7 @@ class Catalogue:
             name = None if chosen.name == NO_COLUMN else _chosen(sheet, chosen.name, "name")
         covered = 0 if rated is None else _require_coverage(sheet, item, rated, is_chosen=chosen.item is not None)
         ids, sheet = keys.texts_of(sheet, item).combine_chunks(), _with_products(sheet)
+        ids = ids if rated is None else keys.as_rated(ids, rated.ids)
         rows = np.flatnonzero(has_id := pc.fill_null(pc.not_equal(ids, ""), False))
         if has_id.false_count:
             warnings.append(f"{has_id.false_count:,} rows of the catalogue have no id in {item!r}, and are not read.")
@@ -119,7 +120,7 @@ def _with_products(sheet: Sheet) -> Sheet:
 
 def _require_coverage(sheet: Sheet, item: str, rated: Rated, is_chosen: bool) -> int:
     """A column that the job names is trusted, since a catalogue may hold only the few items that are still sold."""
-    ids = keys.texts_of(sheet, item)
+    ids = keys.as_rated(keys.texts_of(sheet, item).combine_chunks(), rated.ids)
     covered = pc.is_in(rated.ids.cast(cells.TEXT), ids).true_count
     if covered < (1 if is_chosen else keys.LEAST_COVERAGE * len(rated.ids)):
         some, theirs = (vocabulary.listed(one.drop_null()[:3].to_pylist()) for one in (ids, rated.ids))

@@ -51,6 +51,19 @@ class Rated:
         return self._places(sheet, one).equals(self._places(sheet, other))
 
 
+def unpadded(ids: pa.Array) -> pa.Array:
+    """Ids of digits alone, without their leading zeros."""
+    return pc.replace_substring_regex(ids, r"^0+(\d+)$", r"\1")
+
+
+def as_rated(ids: pa.Array, rated: pa.Array) -> pa.Array:
+    """A catalogue's ids, with those that differ from a rated item's only in leading zeros spelled as it is."""
+    rated = rated.cast(ids.type)
+    lacking = rated.filter(pc.invert(pc.is_in(rated, ids)))
+    matches = lacking.take(pc.index_in(unpadded(ids), unpadded(lacking)))
+    return pc.if_else(pc.is_in(ids, rated), ids, pc.coalesce(matches, ids))
+
+
 def texts_of(sheet: Sheet, name: str) -> pa.ChunkedArray:
     """A column, spelled as ids are."""
     cells = sheet.table[name]
