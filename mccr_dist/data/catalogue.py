@@ -19,6 +19,7 @@ MOST_CATEGORIES = 8
 LEAST_MEMBERS = 3
 _TRUTHS = {True: ("true", "t", "yes", "y", "1"), False: ("false", "f", "no", "n", "0")}
 _NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_AMOUNT = r"^[-+]?\p{Sc}? ?\d[\d.,' ]*(\p{Sc}|%| \pL{1,3})?$"  # such as $1,299.00 and 12.00 USD
 _DECIMAL_COMMA = r"^([-+]?\d+),(\d{1,2}|\d{4,})$"  # 1,299 may be a thousand
 
 
@@ -42,20 +43,25 @@ class Values:
             raise InputError(f"The catalogue's column {column} holds {cells.type}, not plain values.") from error
         filled = pc.fill_null(pc.not_equal(texts, ""), False)
         items, texts = pc.list_parent_indices(cells).filter(filled).to_numpy(), texts.filter(filled)
-        codes = pc.utf8_lower(texts).dictionary_encode().indices.to_numpy()
+        codes = _folded(texts).dictionary_encode().indices.to_numpy()
         names = texts.take(np.unique(codes, return_index=True)[1]).to_pylist()
         shape = len(catalogue), len(names)
         return cls(names, scipy.sparse.csr_matrix((np.ones(len(items), bool), (items, codes)), shape))
 
     def matching(self, wanted: bool | float | str) -> np.ndarray:
         """[values]: which of them spell a job's value, since a text file has no types."""
-        texts = pc.utf8_lower(pa.array(self.names, pa.large_string()))
+        texts = _folded(pa.array(self.names, pa.large_string()))
         if isinstance(wanted, bool | str):
             spellings = pa.array(_TRUTHS[wanted] if isinstance(wanted, bool) else [wanted], texts.type)
-            return pc.is_in(texts, pc.utf8_lower(spellings)).to_numpy(zero_copy_only=False)
+            return pc.is_in(texts, _folded(spellings)).to_numpy(zero_copy_only=False)
         texts = pc.replace_substring_regex(texts, _DECIMAL_COMMA, r"\1.\2")
         numbers = pc.if_else(pc.match_substring_regex(texts, _NUMBER), texts, None).cast(pa.float64())
         return numbers.to_numpy(zero_copy_only=False) == wanted
+
+
+def _folded(texts: pa.Array) -> pa.Array:
+    """Alike in any letter case, and however an accent or a space is encoded."""
+    return pc.utf8_lower(pc.utf8_normalize(texts, "NFKD"))
 
 
 def column_named(name: str, known: Sequence[str]) -> str | None:
@@ -99,6 +105,8 @@ def _is_text(catalogue: pa.Table, column: str) -> bool:
     kind = getattr(kind, "value_type", kind)
     if column in (columns.ITEM, columns.ITEM_NAME) or kind not in (pa.string(), pa.large_string(), pa.string_view()):
         return False
-    names = pc.utf8_lower(pa.array(Values.of(catalogue, column).names, pa.large_string()))
+    values = Values.of(catalogue, column)
+    names = _folded(pa.array(values.names, pa.large_string()))
     flags = pc.is_in(names, pa.array(_TRUTHS[True] + _TRUTHS[False]))
-    return pc.all(pc.or_(flags, pc.match_substring_regex(names, f"{_NUMBER}|{_DECIMAL_COMMA}"))).as_py() is False
+    is_plain = pc.or_(flags, pc.match_substring_regex(names, f"{_NUMBER}|{_AMOUNT}")).to_numpy(zero_copy_only=False)
+    return bool(values.members.getnnz(axis=0)[is_plain].sum() < 0.9 * values.members.nnz)

@@ -97,7 +97,14 @@ def shopify(n, key, name, genres):
     return f'h{n},"{name}","<p>Big, bold</p>","{", ".join(genres)}",S,x{key}\nh{n},,,,M,{key}\nh{n},,,,,'
 
 
+def feed_item(n, key, name, genres):
+    kinds = "".join(f"<g:product_type>{one}</g:product_type>" for one in genres)
+    return f"<item><g:id>{key}</g:id>\n<title><![CDATA[{name}]]></title><g:price>9.00 USD</g:price>{kinds}</item>"
+
+
+FEED = lines('<?xml version="1.0"?><rss xmlns:g="urn:g"><channel><title>Shop</title>', feed_item) + "</channel></rss>"
 LAYOUTS = {
+    "a product feed": (FEED, "product_type"),
     "bars": (spelled("|".join, "(no genres listed)"), "genres"),
     "commas": (spelled(", ".join, "NaN"), "genres"),
     "commas, under any name": (spelled(",".join, "\\N").replace("genres", "kind"), "kind"),
@@ -201,6 +208,16 @@ def test_a_name_with_a_comma_stays_one_name(cells, catalogue):
     assert table["about"].to_pylist() == cells
 
 
+def test_a_feed_that_is_cut_short_is_refused(catalogue):
+    with pytest.raises(InputError, match="cut short"):
+        catalogue(FEED[: FEED.rindex("<item>")])
+
+
+@pytest.mark.parametrize("price", ["1,299.00", "1.299,00", "1 299,00 €", "$5", "12.00 USD"])
+def test_prices_are_no_categories(price):
+    assert categories_of(pa.table({"price": [price] * 19 + ["ask"], "era": ["80s"] * 20}), None)[0] == ["era=80s"]
+
+
 def test_a_comma_in_one_of_several_values(catalogue):
     cells = [r"Tea\, green, Toys &amp; Games", "Acme, Inc., Boots (red, blue)"]
     table = catalogue(f"id\ttags\tcast\n1\t{cells[0]}\tPoe, E.|Ng, C.\n2\t{cells[1]}\tNg, C.\n", "12").table
@@ -213,6 +230,7 @@ def test_nan_is_no_value_and_letter_case_makes_no_other():
     assert Values.of(table, "abv").names == ["4.5"]
     styles = Values.of(table, "style")
     assert (styles.members @ styles.matching("Ipa")).tolist() == [True, True, False]
+    assert len(Values.of(pa.table({"kind": ["Café au", "Cafe\u0301\xa0au"]}), "kind").names) == 1
     assert styles.matching(4.5).tolist() == [False, False, True]
 
 

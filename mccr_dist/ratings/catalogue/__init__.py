@@ -73,6 +73,7 @@ class Catalogue:
                 values = cells.as_values(one, sheet.table[one].combine_chunks())
                 values = values if count == len(values) else cells.merged(values.take(rows), items, count)
                 further[_kept_name(one)] = values
+        further = {one: found for one, found in further.items() if found.null_count < count or one[:7] != "column_"}
         titles = _first_titles(_titles(sheet, name).take(rows), ids, warnings)
         own = {ITEM: ids.dictionary.cast(pa.string()), ITEM_NAME: titles.cast(pa.string())}
         return cls(pa.table(own | further | cells.gathered_flags(further)), item, name, covered, warnings)

@@ -12,7 +12,7 @@ from mccr_dist.ratings.formats.delimited import Delimited
 from mccr_dist.ratings.formats.dialect import Dialect
 from mccr_dist.ratings.formats.header import HeaderScore, continues, sniff_delimited
 from mccr_dist.ratings.formats.parquet import Parquet
-from mccr_dist.ratings.formats.records import JsonArray, JsonLines, PythonDicts, Records, Snap
+from mccr_dist.ratings.formats.records import Feed, JsonArray, JsonLines, PythonDicts, Records, Snap
 from mccr_dist.ratings.text import UTF8, Text, decode, is_utf8, read_head, text_of
 from mccr_dist.store import Location, SourceFile
 from mccr_dist.store.inputs import data_files
@@ -20,6 +20,8 @@ from mccr_dist.store.inputs import data_files
 __all__ = ["POSITION_BITS", "Cells", "Source", "open_sources"]
 
 _RECORDS: dict[str, type[Records]] = {"json": JsonArray, "jsonl": JsonLines, "python-dicts": PythonDicts, "snap": Snap}
+_RECORDS["xml"] = Feed
+_DOCUMENTS = {"json": rb"\s*\[\s*[{\]]", "xml": rb"(?s)\s*(<[?!][^>]*>\s*)*+<(rss|feed)\b"}
 _LINE_STARTS = {"jsonl": r'\{\s*"', "python-dicts": r"\{\s*[ub]?'", "snap": r"[A-Za-z_][\w/.-]* ?:(\s|$)"}
 _OTHER_FILES = {
     rb"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
@@ -63,9 +65,9 @@ def _open_text(
     control = re.findall(rb"[\x00-\x08\x0e-\x19]", head[:4096])
     if len(control) > max(2, len(head[:4096]) // 20) and (b"\0" in control or len(set(control)) > 3):  # Hive uses three
         raise InputError(f"{location} is neither Parquet nor text. Give CSV, JSON or Parquet, or set input.encoding.")
-    _refuse(location, head, {} if settings.format else _OTHER_TEXT)
-    kind: str = settings.format or ("json" if re.match(rb"\s*\[\s*[{\]]", head) else "")
-    head = head if kind == "json" else _whole_lines(location, text, head)
+    kind = settings.format or next((kind for kind, start in _DOCUMENTS.items() if re.match(start, head)), "")
+    _refuse(location, head, {} if kind else _OTHER_TEXT)
+    head = head if kind in _DOCUMENTS else _whole_lines(location, text, head)
     encoding = text.encoding or (UTF8 if is_utf8(head) else "latin-1")
     if isinstance(earlier, Delimited) and not kind and earlier.dialect.width > 1 and continues(earlier, head, settings):
         return replace(earlier, location=location, text=text, encoding=encoding)

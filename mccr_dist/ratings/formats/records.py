@@ -1,4 +1,4 @@
-"""Formats whose every record names its own fields: JSON, Python-dict lines and SNAP blocks."""
+"""Formats whose every record names its own fields: JSON, Python-dict lines, SNAP blocks and product feeds."""
 
 import ast
 import json
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Self
+from xml.etree import ElementTree
 
 import numpy as np
 
@@ -225,3 +226,28 @@ class Snap(Records):
         if any(key == pairs[0][0] for key, _ in pairs[1:]):
             raise BrokenRecord("a key is repeated, so an empty line may be missing")
         return fields | {key: value.strip() for key, value in reversed(pairs)}
+
+
+@dataclass(frozen=True)
+class Feed(Records):
+    """A product feed in RSS or Atom. Each item is parsed alone, so no entity that the file declares is expanded."""
+
+    format = "xml"
+    by_line = False
+
+    def split(self, data: bytes, newlines: np.ndarray, final: bool) -> tuple[np.ndarray, bool]:
+        ends = [found.end() for found in re.finditer(rb"</(?:item|entry)>", data)]
+        if final and not re.search(rb"</(?:rss|feed)>", data[ends[-1] if ends else 0 :]):
+            raise InputError(f"The feed {self.location} is cut short. Write or copy it again.")
+        return np.array(ends, np.int64), True
+
+    def fields(self, record: str) -> dict[str, Any]:
+        start = re.search(r"<(?:item|entry)[\s>]", record)
+        try:  # without prefixes such as g:, which are declared outside the item
+            item = ElementTree.fromstring(re.sub(r"<(/?)\w+:", r"<\1", record[start.start() if start else 0 :]))
+        except ElementTree.ParseError:
+            raise BrokenRecord("not valid XML") from None
+        found: dict[str, dict[str, None]] = {}
+        for field in item:
+            found.setdefault(field.tag, {})[(field.text or "").strip()] = None
+        return {name: list(texts) if len(texts) > 1 else next(iter(texts)) for name, texts in found.items()}
