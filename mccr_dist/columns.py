@@ -14,6 +14,7 @@ SOURCE = "source"
 FROM_MODEL = "model"
 FROM_FALLBACK = "fallback"
 FROM_SLOT = "new_item"
+SIMILAR_ITEM = "similar_item_id"
 BECAUSE = "because_item_id"
 
 

@@ -11,7 +11,6 @@ from mccr_dist import columns
 from mccr_dist.cli import options
 from mccr_dist.cli.tables import print_table
 from mccr_dist.errors import DamagedFile, InputError
-from mccr_dist.operations.rollback import rollback as roll_back
 
 if TYPE_CHECKING:
     from mccr_dist.store import Location
@@ -100,11 +99,13 @@ def rollback(
     output: options.Folder,
     to: Annotated[str | None, typer.Option("--to", "--run-id", metavar="ID", help="The run to publish.")] = None,
     endpoint_url: Endpoint = None,
+    keep_denied: Annotated[bool, typer.Option("--keep-denied", help="Do not apply today's deny list.")] = False,
 ) -> None:
-    """Point latest.json at the run that was published before, or at the one named."""
+    """Point latest.json at the run that was published before, or at the one named, less the items denied today."""
     from mccr_dist.operations.erasing import erase_forgotten
+    from mccr_dist.operations.rollback import rollback as roll_back
 
-    print(f"Published run {roll_back(_folder(output, endpoint_url), to, erase_forgotten).id}")
+    print(f"Published run {roll_back(_folder(output, endpoint_url), to, erase_forgotten, keep_denied).id}")
 
 
 def forget(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from mccr_dist.errors import DamagedFile, InputError
+from mccr_dist.operations.denying import MostlyDenied, remove_denied
 from mccr_dist.store import Location
 from mccr_dist.store.publishing import (
     Pointer,
@@ -18,16 +19,25 @@ from mccr_dist.store.runs import RunFolder, now
 log = logging.getLogger(__name__)
 
 
-def rollback(output: Location, to: str | None = None, erase: Callable[[RunFolder], object] | None = None) -> RunFolder:
+def rollback(
+    output: Location,
+    to: str | None = None,
+    erase: Callable[[RunFolder], object] | None = None,
+    keep_denied: bool = False,
+) -> RunFolder:
     """Point at a given run, or at the last whole one that was published before. Repeating it goes further back.
 
-    `erase` is first given the run, to take forgotten users out of it.
+    `erase` is first given the run, to take forgotten users out of it. The items that are denied today are taken out
+    too, unless `keep_denied`.
     """
 
     def whole(name: str) -> RunFolder:
         run = RunFolder(output, name)
-        if erase and run.owns(run.root) and run.lists_manifest():
-            erase(run)
+        if run.owns(run.root) and run.lists_manifest():
+            if erase:
+                erase(run)
+            if not keep_denied:
+                remove_denied(run)
         require_whole(run)
         return run
 
@@ -56,6 +66,8 @@ def _earlier(output: Location, whole: Callable[[str], RunFolder]) -> RunFolder:
         try:
             if RunFolder(output, name).lists_manifest():
                 return whole(name)
+        except MostlyDenied:
+            raise
         except (DamagedFile, InputError) as error:
             log.warning("run %s is passed over: %s", name, error)
     raise InputError(f"No earlier published run is left in {output}. See `mccr runs`, and name one with --to.")

@@ -7,13 +7,13 @@ import torch
 from torch.nn import functional
 
 from mccr_dist import columns
+from mccr_dist.columns import SIMILAR_ITEM
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import InputError
 from mccr_dist.ranking.list_tables import item_ids
 from mccr_dist.ranking.ranker import BLOCK_USERS, Ranker
 from mccr_dist.ranking.scorer import Scores
 
-SIMILAR_ITEM = "similar_item_id"
 ITEM_ITEM_WEIGHT = 0.5
 
 
