@@ -4,7 +4,6 @@ Every step replaces one file whole and can be repeated. An id leaves the graph l
 """
 
 import re
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -18,6 +17,7 @@ from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile
 from mccr_dist.monitoring.events import ignore
+from mccr_dist.operations.manifests import recount
 from mccr_dist.store import Location, publishing
 from mccr_dist.store.forgotten import ERASED, Forgotten
 from mccr_dist.store.formats import (
@@ -65,7 +65,8 @@ def erase_forgotten(run: RunFolder) -> set[str]:
                 f"Run {run.id} may still hold a forgotten user, in a file that is damaged: {eraser.damage[0]} "
                 "Deleting the file will also do. Then repeat the command."
             )
-        forgotten.note_erased_from(run)
+        if (run / "graph/manifest.json").exists() or run.list_folders():  # else the input is yet to be read
+            forgotten.note_erased_from(run)
     return eraser.found
 
 
@@ -112,34 +113,31 @@ class _Eraser:
             self._lists_changed = True
 
     def _recount(self, folder: Location) -> None:
-        """Make a manifest agree with its files again. Lists with a lost or damaged file stay marked as not whole."""
-        if not self.run.owns(location := folder / "_manifest.json"):
-            return
-        with suppress(DamagedFile, FileNotFoundError):
-            manifest, counts = read_manifest(location) or {"files": {}}, Counter[str]()
-            sizes = {name: (folder / name).size() for name in manifest["files"]}
-            if sizes == manifest["files"] and not self._lists_changed:
-                return
-            for name in sizes:
-                table = read_table(folder / name, [columns.RANK, columns.SOURCE])
-                sources = table[columns.SOURCE].filter(pc.equal(table[columns.RANK], 1))
-                fallback = len(sources.filter(pc.equal(sources, columns.FROM_FALLBACK)))
-                counts.update(rows=len(table), users=len(sources), fallback=fallback)
-            counts["users"] += manifest.get("without_items", 0)
-            write_manifest(location, manifest | {"files": sizes, **counts})
+        if self.run.owns(folder / "_manifest.json"):
+            with suppress(DamagedFile, FileNotFoundError):
+                recount(folder, self._lists_changed)
 
     def _rejected_rows(self, file: Location) -> None:
-        """A rejected row is kept as its place and a reason, which may quote a cell that is an id."""
+        """A rejected row is kept as its place and a reason. The value in a reason may hold an id in any spelling, or a
+        part of one, so every value goes."""
         table = read_table(file)
-        theirs = np.array([self._names_one(reason) for reason in table["reason"].to_pylist()], bool)
+        reasons = table["reason"].to_pylist()
+        theirs = np.array([self._names_one(reason) for reason in reasons], bool)
         if columns.USER in table.column_names:
             theirs |= is_forgotten(table[columns.USER], self.forgotten)
-        if theirs.any():
-            write_table(file, table.filter(~theirs))
+        causes = [reason.partition(": ")[0] for reason in reasons]
+        if theirs.any() or causes != reasons:
+            place = table.column_names.index("reason")
+            write_table(file, table.set_column(place, "reason", pa.array(causes, pa.string())).filter(~theirs))
 
     def _names_one(self, text: str) -> bool:
+        """Whether a message quotes an id, as it is or with Python's escapes."""
         quoted = [single or double for single, double in _QUOTED.findall(text)]
-        return bool(is_forgotten(pa.array(quoted, pa.string()), self.forgotten).any())
+        escaped = (one.encode("latin-1", "backslashreplace") for one in quoted if "\\" in one)
+        quoted += [one.decode("unicode_escape", "ignore") for one in escaped]
+        return bool(
+            is_forgotten(pa.array([one.encode(errors="replace") for one in quoted], pa.string()), self.forgotten).any()
+        )
 
     def _graph(self, name: str) -> None:
         table = read_table(self.run / name)

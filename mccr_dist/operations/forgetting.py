@@ -1,21 +1,26 @@
 """Forgetting users: erasing them from every kept run, and keeping them out of the runs to come."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import pyarrow as pa
 
+from mccr_dist import columns
 from mccr_dist.config.storage import StorageSettings
 from mccr_dist.data.ids import hash_ids
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError, MccrError, RunTaken
+from mccr_dist.frames import is_frame, to_arrow
 from mccr_dist.operations.erasing import erase_forgotten
+from mccr_dist.ratings import vocabulary
 from mccr_dist.store import Location
 from mccr_dist.store.forgotten import Forgotten
-from mccr_dist.store.id_types import id_type, spell_ids
+from mccr_dist.store.frame_inputs import left_ratings
+from mccr_dist.store.id_types import as_text, id_type, spell_ids
 from mccr_dist.store.lease import state_of
 from mccr_dist.store.publishing import require_publishable
 from mccr_dist.store.runs import RunFolder
@@ -41,22 +46,21 @@ def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url
 
     Args:
         output: A job's output folder, local or `s3://`.
-        users: One user id, or several. They are compared as text.
+        users: One user id, several, or a data frame with a column of them. They are compared as text.
         endpoint_url: A custom S3 endpoint.
 
     Returns:
         The runs that were dealt with, and which of the users they held.
 
     Raises:
-        InputError: No user is given, or the folder holds no run.
+        InputError: No user is given, something given is no id, or the folder holds no run.
         MccrError: A run is in progress, damaged or behind a link. The other runs are done; repeat the call for it.
     """
     location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
     require_publishable(location)
-    if not (runs := _kept_runs(location)):
+    if not (runs := _kept_runs(location)) and not left_ratings(location):
         raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
-    given = [users] if isinstance(users, str | bytes) or not isinstance(users, Iterable) else users
-    ids = list(dict.fromkeys(spell_ids(given, _user_type(runs))))
+    ids = list(dict.fromkeys(_ids_of(users, runs)))
     if not ids or not all(one.strip() for one in ids):
         raise InputError("Give the users to forget, each with an id that is not empty.")
     Forgotten.add(location, hash_ids(pa.array(ids)).tolist())
@@ -73,11 +77,49 @@ def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url
                 done.append(run.id)
             except (DamagedFile, RunTaken) as error:
                 problems.append(str(error))
+    _remove_frames(location)
     if problems:
         raise MccrError(
             f"The users are erased from {len(done)} of {len(done) + len(problems)} runs. {' '.join(problems)}"
         )
     return ForgetResult(done, [one for one in ids if one in found], [one for one in ids if one not in found])
+
+
+def _ids_of(users: Any, runs: list[RunFolder]) -> list[str]:
+    """Anything that is no id is refused, since spelling it as text would forget nobody."""
+    kind, column = _user_column(runs)
+    if is_frame(users):
+        table = to_arrow(users)
+        names = table.column_names
+        found = [names.index(name) for name in (column, columns.USER) if name in names][:1]
+        if len(found := found or vocabulary.candidates("user", names) or list(range(len(names)))) != 1:
+            raise InputError(
+                f"The frame has no one column of user ids among {', '.join(names)}. Give just that column."
+            )
+        users = table.column(found[0])
+    if isinstance(users, pa.Array | pa.ChunkedArray):
+        users = users.to_pylist()
+    single = isinstance(users, str | bytes | Mapping) or not isinstance(users, Iterable)
+    given = [users] if single else list(users)
+    for one in given:
+        nested = isinstance(one, Iterable | os.PathLike) and not isinstance(one, str | bytes)
+        if nested or (not isinstance(one, str) and pd.isna(one)):
+            raise InputError(f"{repr(one)[:60]} is not a user id. Give ids, or a frame with a column of them.")
+    if kind == pa.string():  # a column of whole numbers turns to floats when it has a gap
+        given = [as_text(pa.array([one]))[0].as_py() if isinstance(one, float | bytes) else one for one in given]
+    return spell_ids(given, kind)
+
+
+def _remove_frames(output: Location) -> None:
+    """A frame that a killed call left is a copy of its input. That of a run in progress goes when the run ends."""
+    in_use = set[str]()
+    for run in _kept_runs(output):
+        with suppress(DamagedFile):
+            if state_of(run) == "running":
+                in_use |= {one["uri"] for one in (run.record() or {}).get("inputs", {}).get("input", ())}
+    for file in left_ratings(output):
+        if file.uri not in in_use and file.is_inside(output):
+            file.remove()
 
 
 def _kept_runs(output: Location) -> list[RunFolder]:
@@ -88,8 +130,10 @@ def _kept_runs(output: Location) -> list[RunFolder]:
     return [run for run in folders if run.owns(run.root) or not os.path.realpath(run.root.uri).startswith(inside)]
 
 
-def _user_type(runs: list[RunFolder]) -> pa.DataType:
+def _user_column(runs: list[RunFolder]) -> tuple[pa.DataType, str | None]:
+    """The type of the users' ids in the input, and the name of their column."""
     for run in reversed(runs):
         with suppress(DamagedFile):
-            return id_type(GraphStore(run / "graph").info.user_type)
-    return pa.string()
+            info = GraphStore(run / "graph").info
+            return id_type(info.user_type), info.summary.get("source", {}).get("columns", {}).get("user")
+    return pa.string(), None

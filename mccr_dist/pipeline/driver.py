@@ -136,9 +136,13 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
                     context.engine = stack.enter_context(open_engine(job, emit))
                 emit(events.StageStarted(stage.name))
                 lease.renew()
-                stage.run(_context_for(stage, context))
-                if stage == PREPARE:
-                    _require_read_whole(inputs, run)
+                try:
+                    stage.run(_context_for(stage, context))
+                    if stage == PREPARE:
+                        _require_read_whole(inputs, run)
+                except InputError:
+                    erase_forgotten(run)  # from what was read of an input that is then refused
+                    raise
             else:
                 emit(events.Notice(f"{stage.name} is already done"))
             _announce(job, run, stage, time.perf_counter() - started, stage in todo, emit)

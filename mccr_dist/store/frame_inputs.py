@@ -14,6 +14,8 @@ from mccr_dist.config import build_job
 from mccr_dist.frames import is_frame, to_arrow
 from mccr_dist.store import Location
 
+FOLDER = ".frames"
+
 
 @contextmanager
 def frames_as_files(asked: Mapping[str, Any], keep_items: bool) -> Iterator[dict[str, Any]]:
@@ -31,12 +33,17 @@ def frames_as_files(asked: Mapping[str, Any], keep_items: bool) -> Iterator[dict
             root = Location.of(job.output or stack.enter_context(tempfile.TemporaryDirectory()), job.storage)
             if not root.exists():
                 stack.callback(root.remove_empty_folders)
-            file = _write(root / ".frames", key, to_arrow(section["uri"]))
+            file = _write(root / FOLDER, key, to_arrow(section["uri"]))
             if key == "input" or not keep_items:
-                stack.callback((root / ".frames").remove_empty_folders)
+                stack.callback((root / FOLDER).remove_empty_folders)
                 stack.callback(file.remove)
             settings[key] = section | {"uri": file.uri}
         yield settings
+
+
+def left_ratings(output: Location) -> list[Location]:
+    """The frames of ratings, whole or half written, of the calls that are running or were killed."""
+    return [output / FOLDER / name for name in (output / FOLDER).children() if name.lstrip(".").startswith("input-")]
 
 
 def _write(folder: Location, key: str, table: pa.Table) -> Location:

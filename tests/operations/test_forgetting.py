@@ -5,12 +5,15 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 
+import mccr_dist
 from mccr_dist import Recommender
 from mccr_dist.errors import DamagedFile, InputError, MccrError
 from mccr_dist.monitoring.events import StageStarted
@@ -26,9 +29,9 @@ EXPORT = RATINGS.set_column(0, "user_id", pc.replace_substring_regex(RATINGS["us
 
 
 def holders(output, user=USER):
-    """The files that hold the id, as text or in a table."""
+    """The files that hold the id, in their bytes or anywhere in a decoded table. Hidden ones are searched too."""
     found = [name for name, content in snapshot(output).items() if user.encode() in content]
-    tables = (path for path in output.rglob("*.parquet") if repr(user) in repr(pq.read_table(path).to_pydict()))
+    tables = (path for path in output.rglob("*.parquet") if user in repr(pq.read_table(path).to_pydict()))
     return sorted({*found, *(str(path.relative_to(output)) for path in tables)})
 
 
@@ -137,6 +140,59 @@ def test_a_reason_or_a_warning_that_quotes_the_id_goes_too(tmp_path):
     assert {name.split("/")[2] for name in holders(night.output)} >= {"rejected", "metrics.json", "report.html"}
     forget(night.output, USER)
     assert holders(night.output) == [] and len(pq.read_table(night.path("a", "rejected"))) == 1
+
+
+def with_rejects(count):
+    """Rows whose rating is a cell that has the id inside it, as where a delimiter was lost."""
+    frame = EXPORT.to_pandas().astype({"overall": str})
+    frame.loc[: count - 1, "overall"] = f"4;{USER};x"
+    return pa.Table.from_pandas(frame)
+
+
+def test_an_id_inside_a_rejected_cell_goes_from_earlier_later_and_refused_runs(tmp_path):
+    night, quick = Night(tmp_path).export(with_rejects(2)), {"model": {"encoder": "popularity"}}
+    night.run("earlier", **quick)
+    assert any("rejected" in name for name in holders(night.output))
+    forget(night.output, USER)
+    night.run("later", **quick)
+    with pytest.raises(InputError, match="were rejected"):
+        night.export(with_rejects(300)).run("refused", **quick)
+    assert holders(night.output) == []
+    assert pq.read_table(night.path("later", "rejected"))["reason"].to_pylist() == ["overall is not a number"] * 2
+
+
+def test_the_frame_that_a_killed_call_left_goes(night, monkeypatch):
+    remove = Location.remove
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(Location, "remove", lambda self: ".frames" in self.uri or remove(self))
+        mccr_dist.run(night.settings(), input=EXPORT, progress=crash_at(StageStarted, stage="prepare"))
+    assert any(name.startswith(".frames/") for name in holders(night.output))
+    forget(night.output, USER)
+    assert holders(night.output) == []
+
+
+@pytest.mark.parametrize(
+    "users",
+    [
+        pd.DataFrame({"asked_on": ["Monday"], "user_id": [USER]}),
+        pd.DataFrame({"whoever": [USER]}),
+        polars.DataFrame({"ticket": [7], "customer_id": [USER]}),
+        pa.table({"user_id": [USER]}),
+        pd.Series([USER], index=["u4"]),
+    ],
+    ids=["pandas", "one column", "polars", "arrow", "series"],
+)
+def test_the_users_may_be_a_frame(night, users):
+    result = forget(night.output, users)
+    assert (result.erased, result.not_found) == ([USER], []) and holders(night.output) == []
+
+
+def test_what_is_no_id_is_refused_and_forgets_nobody(night):
+    two_columns = pd.DataFrame({"a": [USER], "b": ["u4"]})
+    for users in (two_columns, two_columns.to_numpy(), [(USER,)], {"user_id": [USER]}, [USER, None], Path("ids.txt")):
+        with pytest.raises(InputError, match="user id"):
+            forget(night.output, users)
+    assert not (night.output / "forgotten.json").exists()
 
 
 @pytest.mark.parametrize(
