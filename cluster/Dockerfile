@@ -4,6 +4,7 @@
 
 # BASE is any Debian image with Python 3.11 or 3.12 and pip.
 ARG BASE=python:3.11-slim-bookworm
+ARG EXTRAS=als,delta,serve
 FROM ${BASE} AS base
 # KubeRay's probes may call wget, and DGL links against libgomp.
 RUN apt-get update \
@@ -35,17 +36,21 @@ RUN pip wheel --no-deps --wheel-dir /wheels /src
 
 # torch's default build brings its own CUDA libraries, so the node supplies only the driver: 580 or later.
 FROM base AS cuda
+ARG EXTRAS
 RUN pip install -c /opt/mccr/requirements.lock torch \
     && python -c "import torch; assert torch.version.cuda, 'the package index gave a CPU build of torch'"
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install -c /opt/mccr/requirements.lock /wheels/*.whl
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install -c /opt/mccr/requirements.lock "$(echo /wheels/*.whl)[$EXTRAS]"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
 CMD ["mccr", "--help"]
 
 # TORCH_INDEX is the index of CPU builds that PyTorch's install page gives. Without it, torch is several GB larger.
 FROM base AS cpu
+ARG EXTRAS
 ARG TORCH_INDEX
 RUN pip install -c /opt/mccr/requirements.lock ${TORCH_INDEX:+--no-deps --index-url "$TORCH_INDEX"} torch
-RUN --mount=from=wheel,source=/wheels,target=/wheels pip install -c /opt/mccr/requirements.lock /wheels/*.whl
+RUN --mount=from=wheel,source=/wheels,target=/wheels \
+    pip install -c /opt/mccr/requirements.lock "$(echo /wheels/*.whl)[$EXTRAS]"
 USER 1000:1000
 CMD ["mccr", "--help"]

@@ -29,7 +29,8 @@ def image(net, tmp_path_factory):
 
 
 def test_it_runs_as_its_own_user_with_what_the_pods_call(image, net):
-    code = "import os, torch, mccr_dist.deploy.nightly; print(os.getuid(), os.getgid(), torch.version.cuda)"
+    code = "import deltalake, implicit, os, torch, mccr_dist.deploy.nightly\n"
+    code += "print(os.getuid(), os.getgid(), torch.version.cuda)"
     assert net.storage(*image.command("python", "-c", code)).split() == ["1000", "1000", "None"]
     # KubeRay starts Ray in a login shell.
     found = net.storage(*image.command("bash", "-lc", "command -v ray mccr wget start-node.sh; ls ~"))
