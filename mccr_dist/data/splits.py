@@ -1,6 +1,6 @@
 """Which ratings train and which validate. No rule looks at row order or at how the input was cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from mccr_dist.data.ids import hash_ids, pair_draws
 from mccr_dist.data.timeline import UNKNOWN_TIME
 
 TRAINING, VALIDATION, UNUSED = 0, 1, 2
+HOUR = 3600
 USER_HASH = "_user_hash"
 GIVEN = "_given_for_validation"
 
@@ -19,7 +20,7 @@ GIVEN = "_given_for_validation"
 @dataclass(frozen=True)
 class Splitter:
     """A split, with what it needs to know of all the ratings: their items and counts, the latest time that
-    can be right, and the time to cut at."""
+    can be right, the time to cut at, and the hours of bulk imports."""
 
     settings: SplitSettings
     seed: int
@@ -27,6 +28,10 @@ class Splitter:
     counts: np.ndarray
     latest: int
     cut_time: int = 0
+    imports: tuple[int, ...] = ()
+
+    def times(self, ratings: pa.Table) -> np.ndarray:
+        return _without_hours(times(ratings, self.latest), self.imports)
 
     def roles(self, ratings: pa.Table) -> np.ndarray:
         """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table."""
@@ -46,7 +51,7 @@ class Splitter:
                 chances = balanced_chances(self.counts, self.settings.share, self.settings.balance_floor)
                 return draws < chances[pc.index_in(ratings[columns.ITEM], self.items).to_numpy()]
             case "time":
-                return times(ratings, self.latest) > self.cut_time
+                return self.times(ratings) > self.cut_time
             case "last":
                 return _newest(ratings[USER_HASH].to_numpy(), times(ratings, self.latest), draws, self.settings.last)
             case "files":
@@ -57,6 +62,10 @@ def times(ratings: pa.Table, latest: int) -> np.ndarray:
     """Each row's time. One with none, or with one after `latest`, has `UNKNOWN_TIME`."""
     found = pc.fill_null(ratings[columns.TIME].cast(pa.int64()), UNKNOWN_TIME).to_numpy()
     return np.where(found > latest, UNKNOWN_TIME, found)
+
+
+def _without_hours(found: np.ndarray, hours: tuple[int, ...]) -> np.ndarray:
+    return np.where(np.isin(found // HOUR, hours), UNKNOWN_TIME, found) if hours else found
 
 
 @dataclass(frozen=True)
@@ -79,11 +88,20 @@ class TimeSketch:
             ordered[chosen], len(ordered), missing, unknown - missing, int(ordered[unknown:].min(initial=latest))
         )
 
+    def without(self, hours: tuple[int, ...]) -> "TimeSketch":
+        """With the times in these hours taken for unknown."""
+        return replace(self, points=np.sort(_without_hours(self.points, hours)))
+
+
+def weighted_times(sketches: list[TimeSketch]) -> tuple[np.ndarray, np.ndarray]:
+    """All points, and how many ratings each stands for."""
+    weights = [np.full(len(one.points), one.rows / max(len(one.points), 1)) for one in sketches]
+    return np.concatenate([sketch.points for sketch in sketches]), np.concatenate(weights)
+
 
 def time_quantiles(sketches: list[TimeSketch], shares: np.ndarray) -> np.ndarray:
     """The times up to which about these shares of all ratings lie."""
-    values = np.concatenate([sketch.points for sketch in sketches])
-    weights = np.concatenate([np.full(len(one.points), one.rows / max(len(one.points), 1)) for one in sketches])
+    values, weights = weighted_times(sketches)
     order = np.argsort(values, kind="stable")
     reached = np.cumsum(weights[order]) / weights.sum()
     return values[order][np.minimum(np.searchsorted(reached, shares - 1e-9), len(values) - 1)]

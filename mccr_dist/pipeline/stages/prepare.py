@@ -23,7 +23,7 @@ from mccr_dist.pipeline.reading import Reading, catalogue_of
 from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
 from mccr_dist.pipeline.stages.prepare_tasks import COUNT, Counted
-from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan
+from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan, went_by_time
 from mccr_dist.ratings.catalogue.keys import unpadded
 from mccr_dist.store.formats import write_manifest
 
@@ -133,7 +133,10 @@ class _Split:
 def _split(context: Context, reading: Reading, counted: Counted, turn: int, latest: int, obstacle: str = "") -> _Split:
     """`auto` goes by time, unless there is an `obstacle`."""
     settings, ids = context.job.split, counted.items[columns.ITEM].combine_chunks()
-    plan = TimePlan.of([shard.times for shard in counted.shards], settings)
+    timed_before = went_by_time(context.run, context.refreshes)
+    plan = TimePlan.of([shard.times for shard in counted.shards], settings, settled=bool(timed_before))
+    if plan and context.refreshes and timed_before is False:
+        obstacle = plan.obstacle or "the model that is refreshed was trained without them"
     obstacle, ends, warnings = obstacle or (plan and plan.obstacle) or "", None, []
     kind = settings.kind if settings.kind != "auto" else "time" if plan and not obstacle else "random"
     if plan and kind == "time":
@@ -141,7 +144,8 @@ def _split(context: Context, reading: Reading, counted: Counted, turn: int, late
     if obstacle and settings.kind in ("auto", "time"):
         warnings.append(f"the times cannot be learned from, since {obstacle}; the split is of kind {kind}")
     resolved, cut = settings.model_copy(update={"kind": kind}), plan.cut if plan else 0
-    splitter = splits.Splitter(resolved, context.job.split_seed, ids, counted.items[COUNT].to_numpy(), latest, cut)
+    counts, imports = counted.items[COUNT].to_numpy(), plan.imports if plan and kind == "time" else ()
+    splitter = splits.Splitter(resolved, context.job.split_seed, ids, counts, latest, cut, imports)
 
     histograms = {view: Counter[float]() for view, rule in reading.thresholds.items() if rule == "median"}
     sums = np.zeros((len(ids), 4))
@@ -150,7 +154,8 @@ def _split(context: Context, reading: Reading, counted: Counted, turn: int, late
         sums += part
         histograms = {view: histogram + found[view] for view, histogram in histograms.items()}
     training, validation, returning, recent = sums.T
-    if ends is not None and returning[training > 0].sum() < LEAST_RETURNING_SHARE * validation.sum():
+    few_return = returning[training > 0].sum() < LEAST_RETURNING_SHARE * validation.sum()
+    if ends is not None and few_return and not timed_before:
         obstacle = "hardly any of the newest ratings are of a user and an item that were seen before"
         return _split(context, reading, counted, turn, latest, obstacle)
     times = plan.summary if plan else None

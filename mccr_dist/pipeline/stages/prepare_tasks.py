@@ -183,7 +183,7 @@ def _training_counts(
     returning = validation & (np.bincount(users[training], minlength=len(ids))[users] > 0)
     recent = training.astype(float)
     if ends is not None:
-        recent *= np.exp2(np.searchsorted(ends, splits.times(table, splitter.latest)) / len(ends) * _HALVINGS)
+        recent *= np.exp2(np.searchsorted(ends, splitter.times(table)) / len(ends) * _HALVINGS)
     items, places = np.unique(pc.index_in(table[columns.ITEM], splitter.items).to_numpy(), return_inverse=True)
     sums = [np.bincount(places, weights, len(items)) for weights in (training, validation, returning, recent)]
     table = table.filter(training)
@@ -228,7 +228,7 @@ def write_shard(
     values = [table[view].to_numpy()[order] for view in cuts]
     training = role == TRAINING
     dated = table[columns.TIME].null_count < len(table) or ends is not None
-    time = splits.times(table, splitter.latest)[order] if dated else None
+    time = splitter.times(table)[order] if dated else None
     known, when = (training, None) if ends is None else (role != UNUSED, time)
     masks = views.view_masks(values, list(cuts.values()), user, known, when)
     span = np.float32(overall.high - overall.low or 1)
