@@ -11,19 +11,20 @@ class CheckSettings(Section):
     valid_lists: bool = True
     """There are lists, and every user has a whole one, with no rated or repeated item."""
     min_users: int = Field(default=200, ge=1)
-    """The three accuracy checks need this many validation users. Once they have run, they fail below half of it."""
+    """The three accuracy checks need this many validation users. With fewer they are skipped, with a warning."""
     min_popularity_ratio: float | None = Field(default=1, ge=0)
-    """NDCG@20 is at least this times trending's, or popularity's where there are no times, less the sampling noise."""
+    """NDCG@20 is at least this times trending's, or popularity's where there are no times, less the noise."""
     max_accuracy_drop: float | None = Field(default=0.15, ge=0, le=1)
     """NDCG@20 is at most this share below the published run's, beyond the sampling noise, where that has the same
-    preset and kind of split."""
+    preset and kind of split. The lists also hold at most this share less of what users have liked lately."""
     min_final_ratio: float | None = Field(default=0.9, ge=0)
     """The final model's NDCG@20 on the validation rows, which it has seen, is at least this times the selected
     model's, less the sampling noise."""
     max_input_shrink: float | None = Field(default=0.2, ge=0, le=1)
     """The ratings, the users and the items are each at most this share fewer than the published run's."""
     max_input_growth: float | None = Field(default=0.5, ge=0)
-    """The ratings are at most this share more than the published run's, or at most 500 more."""
+    """The added ratings that are older than the published run's newest are at most this share of its ratings, or at
+    most 500. It is compounded for each night that was held back."""
     min_new_ratings: int | None = Field(default=0, ge=0)
     """At least this many ratings are new since the published run. At 0, an export with none is only a warning."""
     same_columns: bool = True
@@ -46,7 +47,8 @@ class CheckSettings(Section):
     max_list_turnover: float | None = Field(default=0.75, ge=0, le=1)
     """At most this share of the listed items is new to its user's list, after a day and with the same settings."""
     max_filter_shrink: float | None = Field(default=0.5, ge=0, le=1)
-    """`lists.deny_items` and `lists.allow_items` each name at most this share fewer rated items than before."""
+    """The denied items, the items that may be listed, the catalogue's items and the values in a column that a rule
+    reads are each at most this share fewer than before."""
 
 
 class RetentionSettings(Section):

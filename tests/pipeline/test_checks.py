@@ -50,11 +50,14 @@ ORDINARY = {
         "users": {"before": 100, "now": 100, "both": 100},
         "items": {"before": 200, "now": 200, "both": 200},
         "ratings": {"before": 1000, "now": 1000, "both": 990, "edited": 0, "renewed": 0},
+        "demand": {"before": 100, "now": 100, "users": 500, "disturbed": 0.1},
     },
 }
 MODEL, POPULARITY, TRENDING = (f"validation.systems.{name}.ndcg@20" for name in ("model", "popularity", "trending"))
 FINAL, USERS_MEASURED, ASKED = "lists.final.systems.model.ndcg@20", "validation.users", "comparison.settings"
 BY_TIME, FEW = {"split": "time"}, {USERS_MEASURED: 300}
+NIGHTS, BACKDATED, DEMAND = "comparison.nights", "comparison.ratings.backdated", "comparison.demand.now"
+EXPORTS, NO_TIMES = "comparison.exports", {"input.times": None}
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,34 @@ BY_TIME, FEW = {"split": "time"}, {USERS_MEASURED: 300}
             False,
         ),
         ("beats_popularity", {USERS_MEASURED: 0, ASKED: ["split.share"]}, {}, {}, None),
+        ("beats_popularity", {USERS_MEASURED: 99, EXPORTS: 3}, {USERS_MEASURED: 200}, {}, None),
+        ("beats_popularity", {MODEL: 0.081, **BY_TIME}, None, {}, True),
+        ("beats_popularity", {MODEL: 0.079, **BY_TIME}, None, {}, False),
+        ("accuracy_held", {MODEL: 0.086, POPULARITY: 0.02, **BY_TIME}, BY_TIME, {}, True),
+        ("accuracy_held", {MODEL: 0.084, POPULARITY: 0.02, **BY_TIME}, BY_TIME, {}, False),
+        ("accuracy_held", {MODEL: 0.04, POPULARITY: 0.02, NIGHTS: 5, **BY_TIME}, BY_TIME, {}, True),
+        ("accuracy_held", {EXPORTS: 3}, BY_TIME, {}, None),
+        ("demand_met", {DEMAND: 86}, {}, {}, True),
+        ("demand_met", {DEMAND: 84}, {}, {}, False),
+        ("demand_met", {DEMAND: 84, ASKED: ["lists.deny_items"]}, {}, {}, False),
+        ("demand_met", {DEMAND: 84, ASKED: ["lists.popularity"]}, {}, {}, None),
+        ("demand_met", {DEMAND: 84, "lists.filters.users": "c"}, {}, {}, None),
+        ("demand_met", {DEMAND: 84, "comparison.demand.users": 199}, {}, {}, None),
+        ("demand_met", {DEMAND: 56, "comparison.demand.disturbed": 0}, {}, {}, True),
+        ("demand_met", {DEMAND: 54, "comparison.demand.disturbed": 0}, {}, {}, False),
+        ("input_size", {"input.ratings": 7100, NIGHTS: 6}, {}, {}, True),
+        ("input_size", {"input.ratings": 5000, NIGHTS: 6}, {}, {}, False),
+        ("input_growth", {"input.ratings": 40_000, BACKDATED: 0}, {}, {}, True),
+        ("input_growth", {"input.ratings": 20_000, BACKDATED: 500}, {}, {}, False),
+        ("input_growth", {"input.ratings": 20_000, BACKDATED: 500, EXPORTS: 2}, {}, {}, True),
+        ("input_growth", {"input.ratings": 30_000, **NO_TIMES}, NO_TIMES, {}, True),
+        ("input_growth", {"input.ratings": 30_001, **NO_TIMES}, NO_TIMES, {}, False),
+        ("input_growth", {"input.ratings": 80_000, NIGHTS: 2, **NO_TIMES}, NO_TIMES, {}, True),
+        ("same_times", {"input.times.missing": 5000, "comparison.ratings.untimed": 0}, {}, {}, True),
+        ("same_times", {"input.times": {"first": None, "last": None}}, {}, {}, False),
+        ("list_turnover", {"lists.change.new_share": 0.9, "input.ratings": 20_000}, {}, {}, True),
+        ("list_turnover", {"lists.change.new_share": 1, DEMAND: 101}, {}, {}, True),
+        ("item_filters", {"lists.denied": 0, NIGHTS: 100}, {}, {}, False),
         ("accuracy_held", {MODEL: 0.171}, {}, {}, True),
         ("accuracy_held", {MODEL: 0.169}, {}, {}, False),
         ("accuracy_held", {MODEL: 0.169}, None, {}, None),
@@ -164,9 +195,9 @@ def test_each_check_at_its_default_limit_and_with_its_setting(name, tonight, bef
     assert run_checks(metrics, previous, off)[name].passed is None
 
 
-def test_an_ordinary_night_passes_every_check_and_each_has_its_own_setting():
+def test_an_ordinary_night_passes_every_check_and_each_setting_has_a_check():
     assert {check.passed for check in run_checks(ORDINARY, ORDINARY, CheckSettings()).values()} == {True}
-    assert sorted(rule.setting for rule in CHECKS.values()) == sorted(CheckSettings.model_fields.keys() - {"min_users"})
+    assert {rule.setting for rule in CHECKS.values()} == CheckSettings.model_fields.keys() - {"min_users"}
 
 
 @pytest.mark.parametrize(

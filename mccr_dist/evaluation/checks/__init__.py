@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mccr_dist.config.checks import CheckSettings
-from mccr_dist.evaluation.checks import accuracy, lists, ratings
+from mccr_dist.evaluation.checks import accuracy, demand, lists, ratings
 from mccr_dist.evaluation.checks.base import Check, Evidence, Metrics
 from mccr_dist.evaluation.checks.lists import list_faults
 
-__all__ = ["CHECKS", "Check", "Metrics", "list_faults", "run_checks"]
+__all__ = ["CHECKS", "Check", "Metrics", "list_faults", "run_checks", "too_few_users"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ CHECKS = {
     "valid_lists": Rule(lists.valid_lists, "valid_lists", compares=False),
     "beats_popularity": Rule(accuracy.beats_popularity, "min_popularity_ratio", compares=False),
     "accuracy_held": Rule(accuracy.accuracy_held, "max_accuracy_drop"),
+    "demand_met": Rule(demand.demand_met, "max_accuracy_drop"),
     "final_model": Rule(accuracy.final_model, "min_final_ratio", compares=False),
     "input_size": Rule(ratings.input_size, "max_input_shrink"),
     "input_growth": Rule(ratings.input_growth, "max_input_growth"),
@@ -40,7 +41,7 @@ CHECKS = {
     "list_turnover": Rule(lists.list_turnover, "max_list_turnover"),
     "item_filters": Rule(lists.item_filters, "max_filter_shrink"),
 }
-_FOR_EACH_LIST = ("valid_lists", "accuracy_held", "fallback_share", "list_count", "item_filters")
+_FOR_EACH_LIST = ("valid_lists", "accuracy_held", "demand_met", "fallback_share", "list_count", "item_filters")
 
 
 def run_checks(metrics: Metrics, previous: Metrics | None, settings: CheckSettings) -> dict[str, Check]:
@@ -53,6 +54,12 @@ def run_checks(metrics: Metrics, previous: Metrics | None, settings: CheckSettin
     return checks
 
 
+def too_few_users(checks: dict[str, Check]) -> str | None:
+    """Words for it, where a check of the main list was skipped for want of validation users."""
+    skipped = (checks[name].detail for name in CHECKS if checks[name].passed is None)
+    return next((detail for detail in skipped if detail.endswith(accuracy.TOO_FEW)), None)
+
+
 def _of_list(metrics: Metrics, name: str) -> Metrics:
     """A run's metrics with a named list in the main one's place; empty where the run has no such list."""
     if name not in metrics.get("lists", {}).get("named", {}):
@@ -61,10 +68,11 @@ def _of_list(metrics: Metrics, name: str) -> Metrics:
     found = validation.get("named", {}).get(name, {"users": 0, "figures": {}})
     systems = validation["systems"] | {"model": found["figures"]}
     settings = [key.replace(f"named_lists.{name}.", "lists.") for key in comparison.get("settings", ())]
+    own = comparison.get("named", {}).get(name, {})
     return metrics | {
         "lists": metrics["lists"]["named"][name],
         "validation": {"users": found["users"], "systems": systems},
-        "comparison": comparison and comparison | {"settings": settings},
+        "comparison": comparison and comparison | {"settings": settings, "demand": None} | own,
     }
 
 

@@ -3,12 +3,17 @@
 import math
 
 from mccr_dist.config.serving import DIALS
-from mccr_dist.evaluation.checks.base import Check, Evidence, Metrics
+from mccr_dist.evaluation.checks.base import PATIENCE, Check, Evidence, Metrics
 
 FIGURE = "ndcg@20"
 STANDARD_ERRORS = 2
+TOO_FEW = "validation users"
 # Splits whose validation rows stay the same from night to night.
 _STEADY_SPLITS = ("random", "balanced")
+# Ratings after one cut in time are one draw of what happened next, however many users there are.
+_NIGHT_NOISE = 0.2
+# However hard the newest ratings are to predict, a night keeps this share of the accuracy that is expected of it.
+_FLOOR = 0.5
 
 
 def _less_noise(mean: float, *users: int) -> float:
@@ -35,13 +40,13 @@ def _measured(metrics: Metrics, least: int) -> bool:
 
 
 def _too_few(evidence: Evidence) -> Check | None:
-    """A check that ran for the published run and cannot run now has failed, unless the job asked for the change."""
+    """A check that ran for the published run and cannot run now has failed, unless the change is asked for or lasts."""
     users, least = evidence.now["validation"]["users"], evidence.settings.min_users
     ran = bool(evidence.before) and _measured(evidence.before, least)
     if users >= (least / 2 if ran else least):
         return None
-    if not ran or evidence.asked_for("split", "preset", "evaluation"):
-        return Check(None, f"only {users:,} validation users")
+    if not ran or evidence.exports >= PATIENCE or evidence.asked_for("split", "preset", "evaluation"):
+        return Check(None, f"only {users:,} {TOO_FEW}")
     return Check(False, f"only {users:,} validation users, against {evidence.before['validation']['users']:,} before")
 
 
@@ -53,7 +58,7 @@ def beats_popularity(evidence: Evidence, ratio: float) -> Check:
     # The dials give up accuracy on purpose, so it is enough that the model has it to give.
     model = max(_figure(validation, name) for name in ("model", "without_dials") if name in validation["systems"])
     bar = _figure(validation, baseline)
-    least = _less_noise(ratio * bar, validation["users"])
+    least = _less_noise(ratio * bar * (1 - _NIGHT_NOISE * (evidence.now["split"] == "time")), validation["users"])
     detail = f"NDCG@20 is {model:.4f} against {baseline}'s {bar:.4f}; allowing for noise, {least:.4f} will do"
     return Check(model >= least, detail, model, least)
 
@@ -61,7 +66,8 @@ def beats_popularity(evidence: Evidence, ratio: float) -> Check:
 def accuracy_held(evidence: Evidence, drop: float) -> Check:
     now, before = evidence.now, evidence.before
     if (before["preset"], before["split"]) != (now["preset"], now["split"]):
-        if before["split"] == "time" and evidence.comparison and not evidence.asked_for("split", "preset"):
+        unasked = evidence.comparison and not evidence.asked_for("split", "preset")
+        if before["split"] == "time" and unasked and evidence.exports < PATIENCE:
             return Check(False, f"the split is {now['split']}, where the same settings split the published run by time")
         return Check(None, "the published run has another preset or kind of split")
     if skipped := _too_few(evidence) or evidence.asked_for(*(f"lists.{key}" for key in DIALS)):
@@ -73,9 +79,10 @@ def accuracy_held(evidence: Evidence, drop: float) -> Check:
     detail = f"NDCG@20 is {model:.4f} against {expected:.4f} in the published run"
     if now["split"] not in _STEADY_SPLITS and _figure(new, baseline) < _figure(old, baseline):
         # The newest ratings are harder to predict on some nights, for every system alike.
-        expected *= (kept := _figure(new, baseline) / _figure(old, baseline))
+        kept = _figure(new, baseline) / _figure(old, baseline)
+        expected *= max(kept, _FLOOR / evidence.nights)
         detail += f", and {baseline}'s is {1 - kept:.0%} lower"
-    least = _less_noise((1 - drop) * expected, new["users"], old["users"])
+    least = _less_noise((1 - evidence.widened(drop)) * expected, new["users"], old["users"])
     return Check(model >= least, f"{detail}; allowing for noise, {least:.4f} will do", model, least)
 
 

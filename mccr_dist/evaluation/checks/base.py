@@ -7,6 +7,9 @@ from mccr_dist.config.checks import CheckSettings
 from mccr_dist.config.effects import under
 
 Metrics = dict[str, Any]
+DAY = 86_400
+PATIENCE = 3
+"""Once so many exports in a row have lacked what a check needs, that no longer holds a run back."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,28 @@ class Evidence:
     def comparison(self) -> Metrics:
         return self.now.get("comparison") or {}
 
-    def asked_for(self, *keys: str) -> Check | None:
+    @property
+    def nights(self) -> float:
+        """How many have passed since the published run; at least 1."""
+        return self.comparison.get("nights", 1)
+
+    @property
+    def exports(self) -> int:
+        """How many different ones have been tried since the published run, with tonight's."""
+        return self.comparison.get("exports", 1)
+
+    def widened(self, limit: float) -> float:
+        """A limit of one night's change, and a tenth of it for each further night, since ordinary changes add up."""
+        return limit * (1 + (self.nights - 1) / 10)
+
+    def new_filter(self) -> Check | None:
+        """The answer where the job has a filter file of a kind that the published run had none of."""
+        now, before = (one.get("lists", {}).get("filters", {}).keys() for one in (self.now, self.before))
+        return Check(None, "the job has a filter that the published run had not") if now - before else None
+
+    def asked_for(self, *keys: str, but: tuple[str, ...] = ()) -> Check | None:
         """The answer where the job itself has changed one of these keys or sections since the published run."""
-        changed = [key for key in self.comparison.get("settings", ()) if under(key, keys)]
+        changed = [key for key in self.comparison.get("settings", ()) if under(key, keys) and key not in but]
         return Check(None, f"the job has another {changed[0]} than the published run") if changed else None
 
 
@@ -53,3 +75,9 @@ def fall(now: float, before: float) -> float:
 
 def counts(now: int, before: int, what: str) -> str:
     return f"{now:,} {what} against {before:,} in the published run"
+
+
+def times_of(metrics: Metrics) -> Metrics:
+    """What a run recorded of its ratings' times; empty where none had a usable one."""
+    times = metrics["input"].get("times") or {}
+    return times if times.get("last") is not None else {}

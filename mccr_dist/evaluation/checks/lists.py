@@ -5,12 +5,15 @@ from collections import Counter
 import numpy as np
 import scipy.sparse
 
+from mccr_dist import columns
+from mccr_dist.data.timeline import window_share
 from mccr_dist.evaluation.accuracy import contains
-from mccr_dist.evaluation.checks.base import NOT_COMPARED, Check, Evidence, counts, fall, worst
-from mccr_dist.evaluation.checks.ratings import DAY
+from mccr_dist.evaluation.checks.base import DAY, NOT_COMPARED, Check, Evidence, counts, fall, times_of, worst
 
 # A short deny list halves whenever an item or two come back.
 _FEW_ITEMS = 10
+# An emptied file is never explained by the time that has passed.
+_NEARLY_ALL = 0.99
 # The keys and sections that change every list on purpose.
 _RANKING = ("preset", "items.categories", "seed", "split", "graph", "model", "loss", "item_item", "train", "lists")
 
@@ -50,7 +53,7 @@ def fallback_share(evidence: Evidence, limit: float) -> Check:
         return NOT_COMPARED
     now, before = (one["lists"]["fallback"] / max(one["lists"]["users"], 1) for one in (evidence.now, evidence.before))
     detail = f"{now:.0%} of the users get the fallback list, against {before:.0%} in the published run"
-    return evidence.asked_for("lists.unknown_users") or worst([(now - before, detail)], limit)
+    return evidence.asked_for("lists.unknown_users") or worst([(now - before, detail)], evidence.widened(limit))
 
 
 def list_count(evidence: Evidence, limit: float) -> Check:
@@ -64,7 +67,7 @@ def list_count(evidence: Evidence, limit: float) -> Check:
         (fall(users[0], users[1]), counts(users[0], users[1], "users have a list")),
         (fall(now, before), f"a list has {now:.1f} items on average, against {before:.1f} in the published run"),
     ]
-    return worst(findings, limit)
+    return worst(findings, evidence.widened(limit))
 
 
 def list_turnover(evidence: Evidence, limit: float) -> Check:
@@ -73,19 +76,36 @@ def list_turnover(evidence: Evidence, limit: float) -> Check:
         return skipped
     if not now.get("change"):
         return Check(None, "no list of the published run could be compared with")
-    times = [one["input"].get("times") for one in (evidence.now, evidence.before)]
-    if all(times):  # lists that follow the times keep less of themselves over a longer gap
-        limit = 1 - (1 - limit) / max((times[0]["last"] - times[1]["last"]) / DAY, 1)
-    share = now["change"]["new_share"]
-    return worst([(share, f"{share:.0%} of the listed items are new to their user's list")], limit)
+    # Lists keep less of themselves over a longer gap, whether it is counted in days or in windows of new ratings.
+    times, ratings = [times_of(one) for one in (evidence.now, evidence.before)], evidence.now["input"]["ratings"]
+    days = (times[0]["last"] - times[1]["last"]) / DAY if all(times) else 0
+    windows = (1 - evidence.before["input"]["ratings"] / ratings) / window_share(ratings)
+    limit = 1 - (1 - limit) / max(days, windows, evidence.nights)
+    share, demand = now["change"]["new_share"], evidence.comparison.get("demand")
+    detail = f"{share:.0%} of the listed items are new to their user's list"
+    if share > limit and demand and demand["now"] > demand["before"]:
+        return Check(True, f"{detail}, and the lists hold more of what users have liked lately", share, 1)
+    return worst([(share, detail)], limit)
 
 
 def item_filters(evidence: Evidence, limit: float) -> Check:
-    """A filter file that was cut short, emptied or respelled. Taking the setting out of the job is deliberate."""
-    now, before, findings = evidence.now["lists"], evidence.before.get("lists", {}), []
-    for key, name, words in (("deny", "denied", "are denied"), ("allow", "listable", "may be listed")):
-        if key in now.get("filters", {}) and before.get(name) and (key == "deny" or key in before.get("filters", {})):
-            telling = not now[name] or before[name] - now[name] >= _FEW_ITEMS
-            detail = f"by lists.{key}_items, {counts(now[name], before[name], f'rated items {words}')}"
-            findings.append((fall(now[name], before[name]) if telling else 0, detail))
-    return worst(findings, limit) if findings else Check(None, "no item filter is in both runs")
+    """A filter file or a catalogue that was cut short, emptied or respelled. A change to the job is deliberate."""
+    now, before = evidence.now["lists"], evidence.before.get("lists", {})
+    filters, catalogue = now.get("filters", {}), evidence.comparison.get("catalogue") or {}
+    counted = []
+    if "deny" in filters:
+        counted.append(("by lists.deny_items, ", now["denied"], before.get("denied"), "rated items are denied"))
+    for column, found in catalogue.items():
+        what = "items" if column == columns.ITEM else f"items with a value for {column}"
+        counted.append(("the catalogue has ", found["now"], found["before"], what))
+    narrowed = catalogue or filters.keys() & {"allow", "deny"}
+    if narrowed and not (evidence.new_filter() or evidence.asked_for("lists.require")):
+        counted.append(("", now["listable"], before.get("listable"), "rated items may be listed"))
+    findings = [
+        (fall(new, old) if not new or old - new >= _FEW_ITEMS else 0, where + counts(new, old, what))
+        for where, new, old, what in counted
+        if old
+    ]
+    if not findings:
+        return Check(None, "no item filter or catalogue is in both runs")
+    return worst(findings, max(min(evidence.widened(limit), _NEARLY_ALL), limit))

@@ -6,11 +6,12 @@ An ordinary night adds some ratings, deletes or edits a few, and perhaps drops t
 from datetime import UTC, datetime
 
 from mccr_dist import columns
-from mccr_dist.evaluation.checks.base import NOT_COMPARED, Check, Evidence, counts, fall, worst
+from mccr_dist.evaluation.checks.base import DAY, NOT_COMPARED, Check, Evidence, counts, fall, times_of, worst
 
-DAY = 86_400
 # A site that has just opened may double in a night, by a few ratings.
 _SMALL_GROWTH = 500
+# Without times, nothing tells a young site's growth from ratings that came twice.
+_UNTIMED_GROWTH = 2
 _MAX_UNTIMED_RISE = 0.1
 # Events repeat, but not for most pairs in one night. Such times are those of the export itself.
 _MAX_RENEWED = 0.5
@@ -22,13 +23,22 @@ def input_size(evidence: Evidence, limit: float) -> Check:
         (fall(now[name], before[name]), f"the input has {counts(now[name], before[name], name)}")
         for name in ("ratings", "users", "items")
     ]
+    limit = evidence.widened(limit)
     return worst(findings[:1] if findings[0][0] > limit else findings, limit)
 
 
 def input_growth(evidence: Evidence, limit: float) -> Check:
+    """Ratings that were made since the published run are the site's own growth, and do not count."""
     now, before = evidence.now["input"]["ratings"], evidence.before["input"]["ratings"]
-    allowed = max(limit, _SMALL_GROWTH / before)
-    return worst([(-fall(now, before), f"the input has {counts(now, before, 'ratings')}")], allowed)
+    growth, detail = -fall(now, before), f"the input has {counts(now, before, 'ratings')}"
+    pairs, nightly, nights = evidence.comparison.get("ratings", {}), 1 + limit, evidence.nights
+    if "backdated" in pairs:
+        backdated = round(pairs["backdated"] * now / max(pairs["now"], 1))
+        growth, nights = min(growth, backdated / before), evidence.exports
+        detail += f", and about {backdated:,} of those added are older than its newest"
+    elif not (times_of(evidence.now) and times_of(evidence.before)):
+        nightly *= _UNTIMED_GROWTH
+    return worst([(growth, detail)], max(nightly ** min(nights, 30) - 1, _SMALL_GROWTH / before))
 
 
 def count_new(evidence: Evidence) -> int | None:
@@ -39,7 +49,7 @@ def count_new(evidence: Evidence) -> int | None:
     sampled = (
         (pairs["now"] - pairs["both"] + pairs["edited"] + pairs["renewed"]) * now["ratings"] / max(pairs["now"], 1)
     )
-    later = all(times := (now.get("times"), before.get("times"))) and times[0]["last"] > times[1]["last"]
+    later = all(times := (times_of(evidence.now), times_of(evidence.before))) and times[0]["last"] > times[1]["last"]
     return max(round(sampled), now["ratings"] - before["ratings"], int(later))
 
 
@@ -89,16 +99,16 @@ def like_share(evidence: Evidence, limit: float) -> Check:
         if name == columns.OVERALL or views[0]["threshold"] == views[1]["threshold"]:
             findings.append((abs(now - before), f"{now:.0%} of the ratings like {name}, against {before:.0%} before"))
     keys = ("graph.thresholds", "graph.criteria_threshold", "input.scales", "input.columns", "input.not_rated")
-    return evidence.asked_for(*keys) or worst(findings, limit)
+    return evidence.asked_for(*keys) or worst(findings, evidence.widened(limit))
 
 
 def _aged_out(evidence: Evidence) -> float:
     """The share of the published run's period that an export of the last so many days has left behind."""
-    now, before = (metrics["input"].get("times") for metrics in (evidence.now, evidence.before))
+    now, before = times_of(evidence.now), times_of(evidence.before)
     if not now or not before:
         return 0
     slid = min(now["first"] - before["first"], now["last"] - before["last"])
-    return min(max(slid, 0) / max(before["last"] - before["first"], 1), 0.5)
+    return min(max(slid, 0) / max(before["last"] - before["first"], 1), 1)
 
 
 def _replaced(overlap: dict[str, int]) -> float:
@@ -114,7 +124,7 @@ def same_ids(evidence: Evidence, limit: float) -> Check:
             return NOT_COMPARED
         share = _replaced(overlap)
         findings.append((share, f"{share:.0%} of the {side[:-1]} ids have been replaced by others"))
-    return worst(findings, limit + _aged_out(evidence))
+    return worst(findings, evidence.widened(limit) + _aged_out(evidence))
 
 
 def same_ratings(evidence: Evidence, limit: float) -> Check:
@@ -124,28 +134,34 @@ def same_ratings(evidence: Evidence, limit: float) -> Check:
     findings = [(replaced, f"{replaced:.0%} of the pairs of user and item have been replaced by others")]
     if not evidence.asked_for("input", "graph.thresholds", "graph.criteria_threshold"):
         findings.append((edited, f"{edited:.0%} of the earlier ratings now have another value or time"))
-    return worst(findings, limit + _aged_out(evidence))
+    return worst(findings, evidence.widened(limit) + _aged_out(evidence))
 
 
 def same_times(evidence: Evidence, days: float) -> Check:
     new, old = evidence.now["input"], evidence.before["input"]
-    now, before = new.get("times"), old.get("times")
+    now, before = times_of(evidence.now), times_of(evidence.before)
     if skipped := evidence.asked_for("input.columns", "input.date_format"):
         return skipped
     if not before:
         return Check(None, "the published run has no times")
     if not now:
         return Check(False, "the ratings have no times, and those of the published run had")
-    untimed, earlier = now["missing"] / new["ratings"], before["missing"] / old["ratings"]
-    if untimed > earlier + _MAX_UNTIMED_RISE:
-        return Check(False, f"{untimed:.0%} of the ratings have no time, against {earlier:.0%} before")
     pairs = evidence.comparison.get("ratings", {"renewed": 0, "both": 0})
-    if pairs["renewed"] > _MAX_RENEWED * pairs["both"] and before["last"] - before["first"] > days * DAY:
+    untimed = now["missing"] / new["ratings"] - before["missing"] / old["ratings"]
+    if "untimed" in pairs:  # ratings that are imported without a time take none away
+        untimed = pairs["untimed"] / max(pairs["both"], 1)
+    if untimed > _MAX_UNTIMED_RISE:
+        return Check(False, f"{untimed:.0%} of the earlier ratings have lost their time")
+    if (
+        pairs["renewed"] > evidence.widened(_MAX_RENEWED) * pairs["both"]
+        and before["last"] - before["first"] > days * DAY
+    ):
         return Check(False, f"{pairs['renewed'] / pairs['both']:.0%} of the earlier ratings now have a new time")
-    detail = f"the newest rating is of {_date(now['last'])}, and that of the published run of {_date(before['last'])}"
-    findings = [((before["last"] - now["last"]) / DAY, detail)]
+    ends = evidence.comparison.get("ends") or {"before": before["last"], "now": now["last"]}
+    detail = f"the newest ratings are of {_date(ends['now'])}, and the published run's of {_date(ends['before'])}"
+    findings = [((ends["before"] - ends["now"]) / DAY, detail)]
     if (started := evidence.comparison.get("started")) and before["last"] <= started:
-        findings.append(((now["last"] - started) / DAY, f"{detail}, so it lies in the future"))
+        findings.append(((ends["now"] - started) / DAY, f"{detail}, so they lie in the future"))
     return worst(findings, days)
 
 

@@ -1,38 +1,33 @@
-"""What has changed since the published run: the settings, the ids, the ratings and the lists.
+"""What has changed since the published run: the settings, the ids, the ratings, the catalogue and the lists.
 
-Users, ratings and lists are compared on the first shards, which are a random sample of the users.
+Of the users, the ratings and the lists, only a sample of a bounded size is read.
 """
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.config import Job
 from mccr_dist.config.effects import changed_keys, under
-from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.catalogue import Values
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.data.views import in_view
 from mccr_dist.errors import DamagedFile, InputError
 from mccr_dist.evaluation.checks import Metrics
+from mccr_dist.evaluation.checks.base import DAY
+from mccr_dist.evaluation.checks.demand import Demand
+from mccr_dist.evaluation.checks.samples import Listed, Matched, Sample, Span, pair_keys, places
 from mccr_dist.pipeline.run_state import OPERATIONAL, gather_metrics
-from mccr_dist.store.forgotten import ERASED
-from mccr_dist.store.formats import read_arrays, read_table
-from mccr_dist.store.id_types import as_text
+from mccr_dist.store.formats import read_arrays
 from mccr_dist.store.jobs import stored_job
-from mccr_dist.store.lists import part_name
-from mccr_dist.store.runs import RunFolder
+from mccr_dist.store.runs import RunFolder, all_runs
 
 T = TypeVar("T")
-_SAMPLED_SHARDS = 2
-# What a shard may record of a rating itself, whatever the thresholds and the split.
-_RECORDED = ("values", "time")
 
 
 @dataclass(frozen=True)
@@ -57,19 +52,49 @@ def compare_runs(before: RunFolder, run: RunFolder, job: Job, warn: Callable[[st
             warn(f"the published run {before.id} cannot be compared with in full: {error}")
             return None
 
-    started = datetime.fromisoformat((run.record() or {})["started"]).timestamp()
-    inputs: Metrics = {"against": before.id, "started": started}
+    inputs: Metrics = {"against": before.id, "started": _started(run)}
     changed = published(lambda: changed_keys(stored_job(before), job)) or {}
     inputs["settings"] = [key for key in changed if not under(key, (*OPERATIONAL, "input.uri"))]
+    previous, change = published(lambda: _metrics(before)), None
     old, new = GraphStore(before / "graph"), GraphStore(run / "graph")
-    shards = max(new.info.shards, published(lambda: old.info.shards) or 0)
-    sample, change = _Sample.of(new, shards), None
-    if earlier := published(lambda: _Sample.of(old, shards)):
-        inputs |= _overlaps(earlier, sample)
-    if (listed := published(lambda: _listed(before, shards))) is not None:
-        change = _list_change(listed, _listed(run, shards))
-    previous = published(lambda: _metrics(before))
+    span = published(lambda: Span.of(old, new)) or Span.of(new)
+    sample = Sample.of(new, span)
+    if earlier := published(lambda: Sample.of(old, span)):
+        both = Matched.of(earlier.still_wanted(sample, job.input.drop_users, job.input.drop_items), sample)
+        inputs |= both.overlaps()
+        if previous and (both.old is not earlier or (before / "erased.json").exists()):
+            _recount(previous, both, new.info.summary)
+        demand = Demand.of(both) if len(both.old.user) and len(sample.user) else None
+        for name in (None, *job.named_lists):
+            if not (before.list_folder(name) / "_manifest.json").exists():
+                continue
+            now = both.listed(run, name, span)
+            if (then := published(partial(both.listed, before, name, span))) is None:
+                continue
+            change = change if name else _list_change(then, now)
+            if demand and (listable := published(partial(_listable, both, before, run, name))):
+                own = inputs.setdefault("named", {}).setdefault(name, {}) if name else inputs
+                own["demand"] = demand.met(then, now, listable, job.for_list(name).lists.users is None)
+    if job.items.uri:
+        inputs["catalogue"] = published(lambda: _catalogues(before, new, job))
+    inputs |= published(lambda: _time_since(before, run, inputs.get("ends"))) or {}
     return Comparison(previous, inputs, change and {"against": before.id, **change})
+
+
+def _started(run: RunFolder) -> float:
+    return datetime.fromisoformat((run.record() or {})["started"]).timestamp()
+
+
+def _time_since(before: RunFolder, run: RunFolder, ends: Metrics | None) -> Metrics:
+    """The `exports` that have been tried since the published run, and the `nights` that have passed: by the clock, or
+    by the days with new ratings, or without times by the exports."""
+    first, last, sizes = _started(before), _started(run), set[int]()
+    for other in all_runs(run.output):
+        with suppress(DamagedFile, InputError):
+            if first < _started(other) <= last:
+                sizes.add(sum(GraphStore(other / "graph").info.shard_ratings))
+    rated = min((ends["now"] - ends["before"]) / DAY, ends["days"]) if ends else len(sizes)
+    return {"exports": max(len(sizes), 1), "nights": max((last - first) / DAY, rated, 1)}
 
 
 def _metrics(run: RunFolder) -> Metrics:
@@ -88,80 +113,57 @@ def _metrics(run: RunFolder) -> Metrics:
     return metrics
 
 
-def _covering(graph: GraphStore, shards: int) -> range:
-    """A graph's shards that hold the users who fall into the first few of `shards`."""
-    return range(min(-(-_SAMPLED_SHARDS * graph.info.shards // shards), graph.info.shards))
+def _recount(previous: Metrics, both: Matched, tonight: Metrics) -> None:
+    """Take the users who were forgotten, dropped or closed out of the published run's counts, by way of the samples."""
+    old, new, counted = both.old.counts(), both.new.counts(), previous["input"]
+    if not (old["ratings"] and new["ratings"]):
+        return
+    left = {name: min(tonight[name] * old[name] / new[name] / counted[name], 1) for name in old}
+    for name, share in (*left.items(), ("unused", left["ratings"])):
+        counted[name] = round(counted[name] * share)
+    for name in counted["views"].keys() & set(both.old.views):
+        counted["views"][name]["liked"] = (
+            both.old.likes(name) / old["ratings"] * (counted["ratings"] - counted["unused"])
+        )
+    main = previous.get("lists", {})
+    for lists in (main, *main.get("named", {}).values()):
+        for name in lists.keys() & {"users", "rows", "fallback", "without_items"}:
+            lists[name] = round(lists[name] * left["users"])
+        if "listable" in lists:
+            lists["listable"] = round(lists["listable"] * left["items"])
 
 
-@dataclass(frozen=True)
-class _Sample:
-    """Some users' ids and all items' ids; and for each rating, its places among them and what is `recorded` of it."""
-
-    users: pa.Array
-    items: pa.Array
-    user: np.ndarray
-    item: np.ndarray
-    recorded: dict[str, np.ndarray]
-    views: list[str]
-
-    @classmethod
-    def of(cls, graph: GraphStore, shards: int) -> "_Sample":
-        ids, parts = list[pa.Array](), list[dict[str, np.ndarray]]()
-        for index in _covering(graph, shards):
-            shard, names = graph.shard(index), graph.user_ids(index)
-            kept = (shard_of(hash_ids(names), shards) < _SAMPLED_SHARDS) & (np.asarray(names) != ERASED)
-            user = (np.cumsum(kept) - 1 + sum(map(len, ids)))[shard.user]
-            arrays = {"user": user, "item": shard.item, "liked": in_view(shard.masks, 0)}
-            arrays |= {name: found for name in _RECORDED if (found := getattr(shard, name, None)) is not None}
-            parts.append({name: array[kept[shard.user]] for name, array in arrays.items()})
-            ids.append(names.filter(kept))
-        joined = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        items = graph.items[columns.ITEM].combine_chunks()[: graph.info.rated_items]
-        return cls(pa.concat_arrays(ids), items, joined.pop("user"), joined.pop("item"), joined, graph.info.views)
+def _listable(both: Matched, before: RunFolder, run: RunFolder, name: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the items that both runs have each may list."""
+    marks, shared = np.zeros((2, len(both.items) + 1), bool), np.ones(len(both.items), bool)
+    for own, one, sample in zip(marks, (before, run), (both.old, both.new), strict=True):
+        allowed = read_arrays(one.list_file(name, "candidates.safetensors"))["items"]
+        own[places(sample.items, both.items)[allowed[allowed < len(sample.items)]]] = True
+        shared &= places(both.items, sample.items) >= 0
+    return marks[0, :-1] & shared, marks[1, :-1] & shared
 
 
-def _overlaps(old: _Sample, new: _Sample) -> Metrics:
-    users, items = (
-        pc.index_in(mine, theirs).fill_null(-1).to_numpy()
-        for mine, theirs in ((old.users, new.users), (old.items, new.items))
-    )
-    known = np.flatnonzero((users[old.user] >= 0) & (items[old.item] >= 0))
-    pairs = users[old.user[known]].astype(np.int64) << 32 | items[old.item[known]]
-    _, then, now = np.intersect1d(pairs, new.user.astype(np.int64) << 32 | new.item, True, return_indices=True)
-    changes = _changes(old, new, known[then], now)
+def _catalogues(before: RunFolder, new: GraphStore, job: Job) -> Metrics | None:
+    """How many items each run's catalogue has, and how many have a value in each column that a rule reads."""
+    if not stored_job(before).items.uri:
+        return None
+    tables = GraphStore(before / "graph").catalogue, new.catalogue
+    rules = [job.for_list(name).lists for name in (None, *job.named_lists)]
+    names = sorted({column for lists in rules for column in (*lists.require, *lists.max_per)})
     return {
-        "users": {"before": len(old.users), "now": len(new.users), "both": int((users >= 0).sum())},
-        "items": {"before": len(old.items), "now": len(new.items), "both": int((items >= 0).sum())},
-        "ratings": {"before": len(old.user), "now": len(new.user), "both": len(now), **changes},
+        column: {
+            when: int(np.count_nonzero(Values.of(table, column).members.getnnz(axis=1)))
+            for when, table in zip(("before", "now"), tables, strict=True)
+        }
+        for column in (columns.ITEM, *names)
+        if column in tables[0].column_names
     }
 
 
-def _changes(old: _Sample, new: _Sample, then: np.ndarray, now: np.ndarray) -> dict[str, int]:
-    """Of the ratings that both have, how many were `renewed` since, as by a repeated event; and how many of the
-    others were `edited`. The overall like stands in for values that were not stored."""
-    shared = old.recorded.keys() & new.recorded.keys()
-    differs, renewed = np.zeros((2, len(now)), bool)
-    for name in shared - {"liked" if "values" in shared and old.views == new.views else "values"}:
-        before, after = old.recorded[name][then], new.recorded[name][now]
-        unequal = (before != after) & ~(np.isnan(before) & np.isnan(after))
-        differs |= unequal.any(axis=tuple(range(1, unequal.ndim)))
-        if name == "time" and len(now):
-            renewed = unequal & (after >= old.recorded[name].max())
-    return {"edited": int((differs & ~renewed).sum()), "renewed": int(renewed.sum())}
-
-
-def _listed(run: RunFolder, shards: int) -> pa.Table:
-    parts = (run / f"topn/{part_name(index)}" for index in _covering(GraphStore(run / "graph"), shards))
-    table = pa.concat_tables(read_table(part, [columns.USER, columns.ITEM, columns.RANK]) for part in parts)
-    ids = {name: as_text(table[name]) for name in (columns.USER, columns.ITEM)}
-    return pa.table(ids | {columns.RANK: table[columns.RANK]})
-
-
-def _list_change(old: pa.Table, new: pa.Table) -> dict[str, Any] | None:
+def _list_change(old: Listed, new: Listed) -> dict[str, Any] | None:
     """The share of listed items that are new, for the users who have a list in both, as far as the old lists went."""
-    new = new.filter(pc.is_in(new[columns.USER], old[columns.USER].unique()))
-    if not len(new):
+    rows = np.isin(new.user, old.user) & (new.rank <= old.rank.max(initial=0))
+    if not rows.any():
         return None
-    new = new.filter(pc.less_equal(new[columns.RANK], pc.max(old[columns.RANK])))
-    fresh = new.join(old, [columns.USER, columns.ITEM], join_type="left anti")
-    return {"users": len(new[columns.USER].unique()), "new_share": len(fresh) / len(new)}
+    kept = np.isin(pair_keys(new.user[rows], new.item[rows]), pair_keys(old.user, old.item))
+    return {"users": len(np.unique(new.user[rows])), "new_share": int((~kept).sum()) / len(kept)}

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from mccr_dist.config import Job
 from mccr_dist.errors import DamagedFile, HeldBack, MccrError
-from mccr_dist.evaluation.checks import run_checks
+from mccr_dist.evaluation.checks import run_checks, too_few_users
 from mccr_dist.evaluation.report.writing import write_report
 from mccr_dist.monitoring.events import Checked, Emit, Notice
 from mccr_dist.operations.retention import remove_old_runs
@@ -67,6 +67,8 @@ def _check(context: Context, comparison: Comparison | None) -> list[str]:
         name: (one.value, one.limit) for name, one in checks.items() if not (one.value is None or one.limit is None)
     }
     context.emit(Checked({name: check.passed is not False for name, check in checks.items()}, figures))
+    if unmeasured := too_few_users(checks):
+        context.warn(f"{unmeasured}, so the lists' accuracy is not checked; checks.min_users is {job.checks.min_users}")
     if checks["new_ratings"].value == 0:
         context.warn("the input has no new rating since the published run; check that the export is still being made")
     return failed
