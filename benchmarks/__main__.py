@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
-for name in ("top_n", "reader", "race", "whole_job", "two_workers", "warm_start", "scale", "sharded_tables", "gpu"):
+NAMES = "top_n reader race whole_job two_workers scaling warm_start scale sharded_tables gpu"
+
+for name in NAMES.split():
     print(f"\n## {name}\n", flush=True)
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from typing import Any
 import psutil
 
 from benchmarks.common import ROOT
+from mccr_dist.engines.trace import VARIABLE
 
 SAMPLE_SECONDS = 1
 
@@ -33,6 +35,8 @@ class Measured:
 def mccr(
     *arguments: object,
     threads: int | None = None,
+    cores: int | None = None,
+    trace: Path | None = None,
     memory: bool = False,
     checkout: Path = ROOT,
     stop_when: Callable[[], bool] | None = None,
@@ -40,13 +44,16 @@ def mccr(
 ) -> Measured:
     """Run the code in `checkout`. Other keywords are job keys, with `__` for the dot.
 
+    It may be confined to the first `cores`, and may write its `trace`.
     Measuring the `memory` takes some CPU from the job. With it, the job gets SIGTERM once `stop_when` holds.
     """
     command = [sys.executable, "-m", "mccr_dist", *map(str, arguments)]
+    if cores:
+        command = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores])), *command]
     for key, value in settings.items():
         command += ["--set", f"{key.replace('__', '.')}={value}"]
     limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)) if threads else {}
-    environment = os.environ | limits | {"PYTHONPATH": str(checkout)}
+    environment = os.environ | limits | {"PYTHONPATH": str(checkout), VARIABLE: str(trace or "")}
     started, before, peak, expected = time.perf_counter(), sum(os.times()[2:4]), 0, 0
     with subprocess.Popen(command, stdout=sys.stderr, env=environment, cwd=checkout) as process:
         while memory and process.returncode is None:
@@ -59,6 +66,27 @@ def mccr(
     if process.returncode != expected:
         raise SystemExit(f"{' '.join(command)} exited with {process.returncode}")
     return Measured(time.perf_counter() - started, peak / 2**30, sum(os.times()[2:4]) - before)
+
+
+def synthesized(folder: Path, users: int, items: int, ratings: int) -> Path:
+    """Dated ratings from `mccr synth`, made unless the folder has them."""
+    if not (path := folder / f"synth-{users}-{items}-{ratings}.parquet").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        mccr("synth", path, "--users", users, "--items", items, "--ratings", ratings)
+    return path
+
+
+def compile_kernels(checkout: Path) -> None:
+    """Fill Numba's cache, on Ray too: an array in its object store is read-only, which is another type to Numba."""
+    with tempfile.TemporaryDirectory() as folder:
+        ratings = synthesized(Path(folder), 1500, 1500, 50_000)
+        for engine in ("local", "ray"):
+            job = ("--input", ratings, "--output", Path(folder, engine), "--engine", engine, "--force")
+            mccr("run", *job, checkout=checkout, train__max_steps=4)
+
+
+def stage_seconds(metrics: dict[str, Any]) -> str:
+    return ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in metrics["seconds"].items())
 
 
 def published_metrics(output: Path) -> dict[str, Any]:

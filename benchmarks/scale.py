@@ -1,25 +1,30 @@
-"""Whole jobs on synthetic ratings, on Ray with two workers: at RB-Extended's shape, and with two million items."""
+"""Whole jobs on dated synthetic ratings, on Ray with two workers.
+
+The shapes are RB-Extended's, 20 million ratings beside a tenth of each number, and two million items.
+"""
 
 import argparse
 import tempfile
 from pathlib import Path
 
 from benchmarks.common import ROOT, hardware, print_table
-from benchmarks.jobs import mccr, published_metrics
+from benchmarks.jobs import compile_kernels, mccr, published_metrics, stage_seconds, synthesized
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.store import Location
 
 USERS, ITEMS, RATINGS = 40_213, 110_419, 2_924_163
-SHAPES = {"rb_extended": (USERS, ITEMS, RATINGS), "many_items": (2 * USERS, 2_000_000, 2 * RATINGS)}
-"""Users, items and ratings. The shards of both are of one size."""
+SHAPES = {
+    "rb_extended": (USERS, ITEMS, RATINGS),
+    "many_items": (2 * USERS, 2_000_000, 2 * RATINGS),
+    "tenth": (30_000, 20_000, 2_000_000),
+    "twenty_million": (300_000, 200_000, 20_000_000),
+}
+"""Users, items and ratings. The shards of the first two are of one size."""
 LISTED_USERS = 10_000
 
 
 def synthetic(folder: Path, shape: str) -> Path:
-    path, (users, items, ratings) = folder / f"{shape}.parquet", SHAPES[shape]
-    if not path.exists():
-        mccr("synth", path, "--users", users, "--items", items, "--ratings", ratings)
-    return path
+    return synthesized(folder, *SHAPES[shape])
 
 
 def prepared(folder: Path, shape: str) -> Location:
@@ -27,22 +32,34 @@ def prepared(folder: Path, shape: str) -> Location:
     output = folder / f"{shape}-prepared"
     job = ("--input", synthetic(folder, shape), "--output", output, "--run-id", "only", "--engine", "local")
     if not output.exists():
-        mccr("prepare", *job, split__kind="random")
+        mccr("prepare", *job)
     return Location.of(output) / "runs/only"
 
 
-def rb_extended(folder: Path, baselines: list[Path]) -> None:
-    rows, ratings = [], synthetic(folder, "rb_extended")
+def default_jobs(folder: Path, baselines: list[Path], *shapes: str) -> None:
+    rows = []
     for index, checkout in enumerate([ROOT, *baselines]):
-        output = folder / f"default-{index}"
-        command = ("run", "--input", ratings, "--output", output, "--workers", 2)
-        job = mccr(*command, checkout=checkout, memory=True, split__kind="random")
-        metrics = published_metrics(output)
-        training, ndcg = metrics["training"], metrics["validation"]["systems"]["model"]["ndcg@20"]
-        stages = ", ".join(f"{stage} {seconds:.0f}" for stage, seconds in metrics["seconds"].items())
-        loop = training["steps"] + training["refit_steps"], training["seconds"], training["checkpoint_seconds"]
-        rows.append((checkout.name, job.seconds, stages, *loop, job.gib, f"{ndcg:.4f}"))
-    print_table(("Checkout", "Seconds", "Stages", "Steps", "Loop", "Stall", "GiB", "Validation NDCG@20"), rows)
+        compile_kernels(checkout)
+        first = 0.0
+        for shape in shapes:
+            output = Path(tempfile.mkdtemp(prefix=f"{shape}-{index}-", dir=synthetic(folder, shape).parent))
+            command = ("run", "--input", synthetic(folder, shape), "--output", output, "--workers", 2)
+            job = mccr(*command, checkout=checkout, memory=True, threads=1, train__threads=1)
+            metrics, first = published_metrics(output), first or job.seconds
+            training, ndcg = metrics["training"], metrics["validation"]["systems"]["model"]["ndcg@20"]
+            times = job.seconds, job.seconds / first, stage_seconds(metrics)
+            loop = training["steps"] + training["refit_steps"], training["seconds"], training["checkpoint_seconds"]
+            rows.append((checkout.name, shape, *times, *loop, job.gib, metrics["lists"]["users"], f"{ndcg:.4f}"))
+    header = "Checkout", "Shape", "Seconds", f"Times {shapes[0]}", "Stages", "Steps", "Loop", "Stall", "Peak GiB"
+    print_table((*header, "Lists", "Validation NDCG@20"), rows)
+
+
+def rb_extended(folder: Path, baselines: list[Path]) -> None:
+    default_jobs(folder, baselines, "rb_extended")
+
+
+def twenty_million(folder: Path, baselines: list[Path]) -> None:
+    default_jobs(folder, baselines, "tenth", "twenty_million")
 
 
 def many_items(folder: Path, _: list[Path]) -> None:
@@ -51,7 +68,7 @@ def many_items(folder: Path, _: list[Path]) -> None:
     ids = GraphStore(prepared(folder, "many_items") / "graph").all_user_ids().to_pylist()
     users.write_text("\n".join(ids[:: len(ids) // LISTED_USERS][:LISTED_USERS]))
     command = ("run", "--input", synthetic(folder, "many_items"), "--output", output, "--workers", 2, "--run-id", "one")
-    short = {"train__max_steps": 8, "train__validate_every": 4, "item_item__weight": 0.5, "split__kind": "random"}
+    short = {"train__max_steps": 8, "train__validate_every": 4, "item_item__weight": 0.5}
     few = {"train__validation_users": 1000, "evaluation__max_users": 200, "lists__users": users}
 
     def saving() -> bool:
@@ -63,7 +80,7 @@ def many_items(folder: Path, _: list[Path]) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (rb_extended, many_items)}
+    parts = {part.__name__: part for part in (rb_extended, twenty_million, many_items)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
     parser.add_argument("--folder", type=Path, help="keep the ratings and the runs here")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mccr_dist.config import Job
+from mccr_dist.engines import trace
 from mccr_dist.engines.base import Engine
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.monitoring.events import Emit
@@ -19,6 +20,7 @@ def open_engine(job: Job, emit: Emit) -> Iterator[Engine]:
 
             with ray_engine(job, emit, embedded) as engine:
                 yield engine
+            trace.mark("stage", name="Ray's end")
         return
     from mccr_dist.models.ops.device import torch_threads
 

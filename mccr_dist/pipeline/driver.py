@@ -10,6 +10,7 @@ from typing import Any
 
 from mccr_dist.config import Job
 from mccr_dist.data.shards import GraphStore
+from mccr_dist.engines import trace
 from mccr_dist.engines.local import LocalEngine
 from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import DamagedFile, HeldBack, InputError, MccrError, RunTaken, Stopped
@@ -135,6 +136,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
                 elif context.engine is local:
                     context.engine = stack.enter_context(open_engine(job, emit))
                 emit(events.StageStarted(stage.name))
+                trace.mark("stage", name=stage.name)
                 lease.renew()
                 try:
                     stage.run(_context_for(stage, context))

@@ -12,6 +12,7 @@ import ray.train
 import torch
 from ray.train.torch import TorchTrainer
 
+from mccr_dist.engines import trace
 from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray._compat import LeanTrainer
 from mccr_dist.engines.ray.backend import ProcessGroupConfig, process_group
@@ -19,7 +20,7 @@ from mccr_dist.engines.ray.capacity import Placement
 from mccr_dist.errors import MccrError, Stopped, TrainingError
 from mccr_dist.monitoring.events import Emit, Event, Notice, StepDone
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.training.task import TrainingTask
+from mccr_dist.training.task import TrainingTask, micro_batches
 
 POLL_SECONDS = 0.5
 # The watcher is one more process, whose notices the loop has no use for. The controller's every move waits for a check.
@@ -41,6 +42,8 @@ class _Uplink:
         self._answers: list[Any] = []
 
     def emit(self, event: Event) -> None:
+        if isinstance(event, StepDone):
+            trace.mark("rank", rank=event.rank, step=event.step, sampling=event.sampling_seconds)
         self._answers = [*self._answers[-1:], self._relay.send.remote(event)]
 
     def stop_requested(self) -> bool:
@@ -65,6 +68,7 @@ def _run_loop(task: TrainingTask, ranks: Ranks, relay: Any) -> None:
     uplink = _Uplink(relay)
     node = ray.get_runtime_context().get_node_id()
     uplink.emit(Notice(f"rank {ranks.rank} of {ranks.size} on {socket.gethostname()}, node {node}, {ranks.device}"))
+    trace.mark("rank", rank=ranks.rank, pieces=micro_batches(task.job, task.graph.info.shards))
     try:
         Trainer(task, ranks, uplink.emit, uplink.stop_requested).run()
     except MccrError as error:
@@ -72,6 +76,7 @@ def _run_loop(task: TrainingTask, ranks: Ranks, relay: Any) -> None:
         if not isinstance(error, Stopped | TrainingError):
             raise  # the other ranks do not know, and wait for this one until Ray ends them
     uplink.flush()
+    trace.mark("rank", rank=ranks.rank)
 
 
 def fit(
