@@ -19,7 +19,7 @@ from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory
 from mccr_dist.engines.ray import env as ray_env
 from mccr_dist.engines.ray._compat import lean_node, started_here
-from mccr_dist.engines.ray.fork_server import can_fork, fork_server
+from mccr_dist.engines.ray.fork_server import JOB_MODULES, can_fork, fork_server
 from mccr_dist.errors import InputError, MccrError
 
 # Edges travel through storage, so the object store holds little more than a copy of the model.
@@ -65,10 +65,12 @@ def connected(job: Job) -> Iterator[bool]:
         else:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-", ignore_cleanup_errors=True)))
             own = ray_env.for_workers() | ray_env.for_torch() | ray_env.private_home(folder / "home") | _EMBEDDED
-            server = stack.enter_context(fork_server(own)) if can_fork() else None
+            server = stack.enter_context(fork_server(own, job.workers)) if can_fork() else None
             stack.callback(ray.shutdown)
             with ray_env.environment(own), lean_node(server):
                 _start_embedded(folder)
+            for name in (*JOB_MODULES, "mccr_dist.pipeline.stages.publish"):  # while the workers do the same
+                importlib.import_module(name)
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)
         yield not address

@@ -1,6 +1,7 @@
 """The prepare stage's tasks, on Ray Data."""
 
 import logging
+import math
 import pickle
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,16 @@ from mccr_dist.engines.ray import task_process
 from mccr_dist.engines.ray.task_process import Work
 from mccr_dist.errors import MccrError
 
+ITEMS_PER_TASK = 8
+"""Ray Data hands out tasks ten times a second, so a core would often wait if each held one short item."""
+
 
 def results(work: Work, items: Sequence[Any], **options: Any) -> Iterator[Any]:
-    """One row and one task per item, with Ray's `options`."""
+    """One row per item. Each CPU gets as many tasks, which have Ray's `options`."""
     _configure()
-    rows = ray.data.from_items(list(range(len(items))), override_num_blocks=len(items))
+    cpus = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    tasks = min(cpus * math.ceil(len(items) / cpus / ITEMS_PER_TASK), len(items))
+    rows = ray.data.from_items(list(range(len(items))), override_num_blocks=tasks)
     shared = (work, [ray.put(list(items))])
     done = rows.map_batches(_run_items, batch_size=1, fn_args=shared, num_cpus=1, **options)
     for batch in done.iter_batches(batch_size=None, batch_format="pyarrow"):

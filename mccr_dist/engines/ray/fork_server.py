@@ -20,16 +20,15 @@ from pathlib import Path
 from mccr_dist.engines.ray import _compat
 
 # None of these may start a thread pool or a connection, which a fork would not inherit whole.
-PRELOADED = (
-    "mccr_dist.engines.ray.worker",
+JOB_MODULES = (
     "mccr_dist.engines.ray.engine",
     "mccr_dist.engines.ray.data",
     "mccr_dist.engines.ray.training",
-    "mccr_dist.training.loop",
-    "mccr_dist.pipeline.stages.prepare",
-    "mccr_dist.pipeline.stages.train",
-    "torch._dynamo",  # which torch's optimisers import when they are first used
+    *(f"mccr_dist.pipeline.stages.{stage}" for stage in ("prepare", "train", "evaluate", "recommend")),
+    "mccr_dist.models.default",
+    "mccr_dist.models.mccr.encoder",
 )
+"""What the driver and the workers both need."""
 
 
 def can_fork() -> bool:
@@ -38,15 +37,17 @@ def can_fork() -> bool:
 
 
 @contextmanager
-def fork_server(environment: dict[str, str]) -> Iterator[str]:
+def fork_server(environment: dict[str, str], workers: int) -> Iterator[str]:
     """Run the server for the block; yields its socket's path. Requests wait there until the imports are done."""
+    modules = ["mccr_dist.engines.ray.worker", *JOB_MODULES, "mccr_dist.training.loop"]
+    modules += ["torch._dynamo"] * (workers > 1)  # which DDP imports when it is first used
     # In /tmp, since a socket's path must be short. Only this user may enter the folder.
     with tempfile.TemporaryDirectory(prefix="mccr-", dir="/tmp") as folder:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(path := f"{folder}/fork")
             listener.listen(socket.SOMAXCONN)
             server = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(listener.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(listener.fileno()), *modules],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[listener.fileno()],
@@ -90,8 +91,9 @@ def _take_over(request: socket.socket) -> list[str]:
 
 def main() -> None:
     gc.disable()
-    for name in PRELOADED:
+    for name in sys.argv[2:]:
         importlib.import_module(name)
+    importlib.import_module("numba").njit(lambda: 0)()  # Numba sets itself up at its first call, even a cached one
     gc.freeze()  # a collection would write to every object, and so copy the pages that the forks share
     gc.enable()
     with socket.socket(fileno=int(sys.argv[1])) as listener:
