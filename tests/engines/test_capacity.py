@@ -1,6 +1,7 @@
 """Where the workers go, for clusters that are only described."""
 
 import math
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from mccr_dist import InputError, MccrError
 from mccr_dist.config import build_job
 from mccr_dist.engines.ray import capacity, engine
+from mccr_dist.engines.ray.backend import use_interface_of
 from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
 from mccr_dist.monitoring.events import ignore
 
@@ -58,11 +60,14 @@ def test_a_gpu_that_torch_cannot_use_does_not_count(monkeypatch):
 
 
 @pytest.mark.parametrize(("worker", "device"), [({"CPU": 1}, "cpu"), (GPU, "cuda")])
-def test_workers_that_join_late_are_waited_for(monkeypatch, worker, device):
-    states, events = iter(cluster([HEAD, *[worker] * count]) for count in (0, 0, 1, 2)), []
+@pytest.mark.parametrize("grows", [False, True])
+def test_workers_that_join_late_are_asked_and_waited_for(monkeypatch, worker, device, grows):
+    states = iter(cluster([HEAD, *[worker] * count], [(worker, 2)] * grows) for count in (0, 0, 1, 2))
+    job, events, asked = build_job({"workers": 2, "device": device}), [], []
     monkeypatch.setattr(Capacity, "of_cluster", lambda embedded: next(states))
     monkeypatch.setattr(capacity, "POLL_SECONDS", 0)
-    assert wait_for_room(build_job({"workers": 2, "device": device}), False, events.append) == Placement(2, 1, device)
+    assert wait_for_room(job, False, events.append, asked.append) == Placement(2, 1, device)
+    assert asked[0].bundles == [{"CPU": 1, "GPU": 1} if device == "cuda" else {"CPU": 1}] * 2
     (notice,) = events
     assert "has room for 0; waiting up to 600 s" in notice.message
 
@@ -98,6 +103,13 @@ def test_only_an_unbroken_shortage_ends_the_run_and_it_may_be_retried(monkeypatc
 def test_a_worker_counts_on_its_share_of_the_pods_limit_without_the_object_store(memories, workers, expected):
     pods = [CPU | {"memory": memory, "object_store_memory": 4} for memory in memories]
     assert cluster([HEAD | {"memory": 64}, *pods]).worker_memory(Placement(workers, 1, "cpu")) == expected
+
+
+@pytest.mark.parametrize(("given", "nccl"), [({}, "=lo"), ({"NCCL_SOCKET_IFNAME": "ib"}, "ib")])
+def test_both_backends_are_told_the_nodes_interface_unless_it_names_its_own(monkeypatch, given, nccl):
+    monkeypatch.setattr(os, "environ", variables := dict(given))
+    use_interface_of("127.0.0.1")
+    assert variables == {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": nccl}
 
 
 def test_the_head_is_the_last_host_and_none_if_it_has_no_room():

@@ -41,6 +41,17 @@ def interface_of(address: str) -> str | None:
     return next((name for name, entries in interfaces if any(entry.address in wanted for entry in entries)), None)
 
 
+def use_interface_of(address: str) -> None:
+    """Tell gloo and NCCL where to listen, unless the node has.
+
+    Gloo would take the address of the host's name, which stock Debian and Ubuntu map to 127.0.1.1, and NCCL the first
+    interface that it finds. NCCL reads a name without "=" as a prefix.
+    """
+    if interface := interface_of(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+
+
 @contextmanager
 def process_group(backend: str) -> Iterator["torch.device"]:
     """Join the other ranks, on the address by which Ray knows this node; yields the rank's device."""
@@ -50,9 +61,7 @@ def process_group(backend: str) -> Iterator["torch.device"]:
 
     context, device, address = ray.train.get_context(), get_device(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
-    # Gloo would listen on the address of the host's name, which stock Debian and Ubuntu map to 127.0.1.1.
-    if interface := interface_of(address):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    use_interface_of(address)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     store = None if rank else distributed.TCPStore(address, 0, size, True, _TIMEOUT, wait_for_workers=False)

@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from mccr_dist.config import Job
@@ -13,6 +15,7 @@ Resources = dict[str, float]
 WAIT_SECONDS = 600
 """How long a given cluster may lack room. A new pod may have to wait for a machine, and for its image."""
 POLL_SECONDS = 1
+RENEW_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,10 @@ class Placement:
     workers: int
     threads: int
     device: str
+
+    @property
+    def bundles(self) -> list[Resources]:
+        return [{"CPU": self.threads} | ({"GPU": 1} if self.device == "cuda" else {})] * self.workers
 
     def room_on(self, node: Resources) -> float:
         """How many of these workers fit on a node."""
@@ -53,6 +60,9 @@ class Capacity:
             return None
         each = f"{placement.threads} CPU" + " and 1 GPU" * (placement.device == "cuda")
         return f"asks for {placement.workers} workers of {each} each, but {where} has room for {room:g}"
+
+    def shortage_now(self, placement: Placement) -> str | None:
+        return Capacity(self.nodes, []).shortage(placement)
 
     def place(self, job: Job, embedded: bool) -> Placement:
         """Raises InputError where there can never be room. Nodes may yet join a cluster that has no autoscaler."""
@@ -105,13 +115,38 @@ class Shortage:
             )
 
 
-def wait_for_room(job: Job, embedded: bool, emit: Emit) -> Placement:
+class Request:
+    """Asks a cluster's autoscaler for room. A cluster holds one request, which Ray Data and Ray Train overwrite."""
+
+    def __init__(self) -> None:
+        self._sent = -math.inf
+
+    def renew(self, placement: Placement) -> None:
+        if time.monotonic() > self._sent + RENEW_SECONDS:
+            self._send(placement.bundles)
+
+    def release(self) -> None:
+        if self._sent > -math.inf:
+            self._send([])
+
+    def _send(self, bundles: list[Resources]) -> None:
+        import ray
+        from ray.autoscaler.sdk import request_resources
+
+        self._sent = time.monotonic()
+        with suppress(ray.exceptions.RayError):  # the head is away, which the run's own calls will report
+            request_resources(bundles=bundles)
+
+
+def wait_for_room(job: Job, embedded: bool, emit: Emit, ask: Callable[[Placement], None]) -> Placement:
     """KubeRay submits a job again as soon as a lost head is back, which is before the workers are."""
     timer = Shortage(emit)
     while True:
         capacity = Capacity.of_cluster(embedded)
         placement = capacity.place(job, embedded)
-        if not (shortage := capacity.shortage(placement)):
+        if not embedded:
+            ask(placement)
+        if not (shortage := capacity.shortage_now(placement)):
             return placement
         timer.note(shortage)
         time.sleep(POLL_SECONDS)

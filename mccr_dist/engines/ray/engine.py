@@ -16,7 +16,7 @@ from mccr_dist.config import Job
 from mccr_dist.engines.base import machine_memory, usable_gpu_memory
 from mccr_dist.engines.ray import capacity
 from mccr_dist.engines.ray.actors import ParameterActor, Relay, RemoteHolder
-from mccr_dist.engines.ray.capacity import Capacity, Placement, Shortage, wait_for_room
+from mccr_dist.engines.ray.capacity import Capacity, Placement, Request, Shortage, wait_for_room
 from mccr_dist.engines.ray.tasks import Tasks
 from mccr_dist.engines.ray.together import Background, together
 from mccr_dist.engines.ray.watchdog import require_alive, vital_processes, watchdog
@@ -36,9 +36,9 @@ _SHARED_BELOW = 0.5
 
 
 class RayEngine:
-    def __init__(self, job: Job, emit: Emit, embedded: bool) -> None:
-        self._job, self._emit, self._embedded = job, emit, embedded
-        self._placement, self._gpu_memory = _usable(wait_for_room(job, embedded, emit), job)
+    def __init__(self, job: Job, emit: Emit, embedded: bool, request: Request) -> None:
+        self._job, self._emit, self._embedded, self._request = job, emit, embedded, request
+        self._placement, self._gpu_memory = _usable(wait_for_room(job, embedded, emit, request.renew), job)
         self._needs = self._one_task = replace(self._placement, workers=1, threads=1)
         self._shortage, self._looked = Shortage(emit), 0.0
         self.slots = max(int(ray.cluster_resources().get("CPU", 1)), 1)
@@ -105,7 +105,8 @@ class RayEngine:
     def require_room(self) -> None:
         """Raises MccrError where the cluster has long lacked the nodes for what the run is doing."""
         if not self._embedded and time.monotonic() > self._looked + capacity.POLL_SECONDS:
-            self._shortage.note(Capacity.of_cluster(self._embedded).shortage(self._needs))
+            self._request.renew(self._placement)
+            self._shortage.note(Capacity.of_cluster(self._embedded).shortage_now(self._needs))
             self._looked = time.monotonic()
 
     def close(self) -> None:
@@ -160,7 +161,16 @@ def _unseen(locations: dict[str, Location]) -> list[str]:
 
 @contextmanager
 def ray_engine(job: Job, emit: Emit, embedded: bool) -> Iterator[RayEngine]:
-    engine = RayEngine(job, emit, embedded)
+    request = Request()
+    try:
+        with _watched(RayEngine(job, emit, embedded, request), emit) as engine:
+            yield engine
+    finally:
+        request.release()
+
+
+@contextmanager
+def _watched(engine: RayEngine, emit: Emit) -> Iterator[RayEngine]:
     vital = vital_processes(ray.get_runtime_context().get_node_id())
 
     def check() -> None:
