@@ -20,7 +20,7 @@ from mccr_dist.engines.base import Engine
 from mccr_dist.engines.start import open_engine
 from mccr_dist.errors import InputError, MccrError, Stopped
 from mccr_dist.evaluation.tally import CUTOFFS
-from mccr_dist.monitoring.events import Emit, Notice, StageStarted, ignore
+from mccr_dist.monitoring.events import Emit, Event, Notice, StageStarted, ignore
 from mccr_dist.pipeline import run_state
 from mccr_dist.pipeline.context import Context, StopRequest
 from mccr_dist.pipeline.driver import stopping_on_sigterm
@@ -93,6 +93,7 @@ class Workbench:
     def __init__(self, scratch: Location, engine: Engine, emit: Emit, stop: StopRequest) -> None:
         self.engine = engine
         self._scratch, self._emit, self._stop = scratch, emit, stop
+        self._warned: set[Notice] = set()
         self._graphs: dict[str, GraphStore] = {}
 
     def graph(self, job: Job) -> GraphStore:
@@ -102,11 +103,19 @@ class Workbench:
             graph = GraphStore(run / "graph")
             self._emit(StageStarted("prepare"))
             try:
-                PREPARE.run(Context(job, run, graph, self.engine, self._emit, reading=require_readable(job)))
+                PREPARE.run(Context(job, run, graph, self.engine, self._warn_once, reading=require_readable(job)))
             except InputError as error:  # the rejected rows go with the scratch folder
                 raise InputError(str(error).replace(str(run / "rejected"), "the run of `mccr prepare`")) from None
             self._graphs[key] = graph
         return self._graphs[key]
+
+    def _warn_once(self, event: Event) -> None:
+        """Each graph is read from the same input, and so gives the same warnings."""
+        if isinstance(event, Notice) and event.warning:
+            if event in self._warned:
+                return
+            self._warned.add(event)
+        self._emit(event)
 
     def truth(self, job: Job) -> Truth:
         """Raises InputError where there is nothing to measure against."""

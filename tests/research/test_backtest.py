@@ -130,7 +130,8 @@ def test_ids_that_became_floats_match_and_others_are_counted_or_refused(tmp_path
 
 def test_a_stray_late_date_does_not_move_the_nights(tmp_path, untrained):
     stray, said = FRAME[:1].assign(item_id="stray", time=FRAME.time.max() + 200 * DAY), []
-    found = backtest(tmp_path, pd.concat([FRAME, stray]), progress=said.append)
+    found = backtest(tmp_path, pd.concat([FRAME, stray])[["user_id", "item_id", "time"]], progress=said.append)
+    assert str(said).count("no overall rating") == 1
     assert [night.cut for night in found.nights] == CUTS and "long after the others" in str(said)
 
 
