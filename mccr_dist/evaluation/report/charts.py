@@ -85,10 +85,11 @@ def dated_lines(series: Mapping[str, Sequence[Point]]) -> Lines | None:
     first, last = times[0], times[-1]
 
     def across(time: float) -> float:
-        return round(100 * (time - first) / (last - first), 2) if last > first else 50
+        """It stops short of the right edge, to leave room for the last date."""
+        return round(96 * (time - first) / (last - first), 2) if last > first else 50
 
-    middle = min(times, key=lambda time: abs(across(time) - 50))
-    named = sorted({first, last, *[middle] * (abs(across(middle) - 50) < 20)})
+    middle = min(times, key=lambda time: abs(across(time) - 48))
+    named = sorted({first, last, *[middle] * (abs(across(middle) - 48) < 15)})
     return replace(
         chart,
         lines=[
