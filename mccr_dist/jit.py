@@ -43,13 +43,17 @@ def cached_fast_jit(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @intrinsic
 def prefetch(typing_context: Any, matrix: Any, row: Any) -> Any:
-    """In a kernel, start loading a row of a contiguous matrix of 4-byte numbers. Random rows then cost half."""
+    """In a kernel, start loading a row of a contiguous matrix of 4-byte numbers. Random rows then cost half.
+
+    Of a vector, it loads the stretch that begins at `row`.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> None:
         int32, int64 = ir.IntType(32), ir.IntType(64)
         array = context.make_array(matrix)(context, builder, values[0])
-        width = cgutils.unpack_tuple(builder, array.shape)[1]
-        start = builder.gep(array.data, [builder.mul(context.cast(builder, values[1], row, numba.int64), width)])
+        step = cgutils.unpack_tuple(builder, array.shape)[1] if matrix.ndim == 2 else int64(1)
+        width = step if matrix.ndim == 2 else int64(64)
+        start = builder.gep(array.data, [builder.mul(context.cast(builder, values[1], row, numba.int64), step)])
         start = builder.bitcast(start, ir.FloatType().as_pointer())
         kind = ir.FunctionType(ir.VoidType(), [start.type, int32, int32, int32])
         load = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=kind)

@@ -65,12 +65,16 @@ class History:
         if self.shard.place is not None:
             return self.shard.place
         used = np.flatnonzero(self.shard.role != UNUSED)
-        order = used[np.lexsort((self._time[used], self.shard.user[used]))]
+        seconds = self._time[used].clip(-(1 << 38), (1 << 38) - 1) + (1 << 38)  # which reaches 8,000 years either way
+        order = used[np.argsort(self.shard.user[used].astype(np.int64) << 39 | seconds)]
         user, time = self.shard.user[order], self._time[order]
         starts = np.flatnonzero(np.append(True, (user[1:] != user[:-1]) | (time[1:] != time[:-1]))[: len(order)])
         sizes = np.diff(starts, append=len(order))
         place = np.zeros(len(self._time), np.float32)
-        place[order] = np.repeat(starts + (sizes - 1) / 2, sizes) - np.searchsorted(user, user)
+        place[order] = (
+            np.repeat(starts + (sizes - 1) / 2, sizes)
+            - np.searchsorted(user, np.arange(self.shard.users, dtype=user.dtype))[user]
+        )
         return place
 
     def recency(self, rows: np.ndarray) -> np.ndarray:

@@ -32,11 +32,15 @@ def user_means(
     With `times`, only the values up to the row's own time count.
     """
     known = training & ~np.isnan(values)
-    keys = users if times is None else users.astype(np.int64) << 32 | np.unique(times, return_inverse=True)[1]
-    order = np.argsort(keys, kind="stable")
-    first, end = np.searchsorted(users[order], users), np.searchsorted(keys[order], keys, "right")
-    running = (np.append(0, np.cumsum(np.where(known, one, 0)[order], dtype=np.float64)) for one in (1, values))
-    counts, sums = (totals[end] - totals[first] for totals in running)
+    terms = [np.where(known, one, 0) for one in (1, values)]
+    if times is None:
+        counts, sums = (np.bincount(users, one).take(users) for one in terms)
+    else:
+        keys = users.astype(np.int64) << 32 | np.unique(times, return_inverse=True)[1]
+        order = np.argsort(keys, kind="stable")
+        first, end = np.searchsorted(users[order], users), np.searchsorted(keys[order], keys, "right")
+        running = (np.append(0, np.cumsum(one[order], dtype=np.float64)) for one in terms)
+        counts, sums = (totals[end] - totals[first] for totals in running)
     return np.where(counts > 0, sums / np.maximum(counts, 1), values).astype(np.float32)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mccr_dist.jit import cached_fast_jit
+from mccr_dist.jit import cached_fast_jit, prefetch
 from mccr_dist.models.item_item.correction import Correction
 from mccr_dist.models.item_item.likes import LONGEST_HISTORY, Csr, Likes
 
@@ -139,6 +139,9 @@ def _add_row(
     (fan_starts, fans, fan_values), (starts, items, values) = by_item, by_user
     found = 0
     for fan in range(fan_starts[item], fan_starts[item + 1]):
+        coming = starts[fans[min(fan + 2, len(fans) - 1)]]
+        prefetch(items, coming)
+        prefetch(values, coming)
         first, last, value = starts[fans[fan]], starts[fans[fan] + 1], fan_values[fan]
         if last - first > LONGEST_HISTORY:
             stride = (last - first - 1) // LONGEST_HISTORY + 1
@@ -161,6 +164,8 @@ def _subtract_dots(own: np.ndarray, vectors: np.ndarray, others: np.ndarray, sco
     """Four at a time, so that their waits for memory overlap. `scores` has room for three more than the `others`."""
     last, zeros = len(others) - 1, np.uint32(len(vectors) - 1)
     for place in range(0, len(others), 4):
+        for coming in range(min(place + 8, len(others)), min(place + 12, len(others))):
+            prefetch(vectors, min(others[coming], zeros))
         a, b = min(others[place], zeros), min(others[min(place + 1, last)], zeros)
         c, d = min(others[min(place + 2, last)], zeros), min(others[min(place + 3, last)], zeros)
         dot_a = dot_b = dot_c = dot_d = np.float32(0)

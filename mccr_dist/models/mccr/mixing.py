@@ -18,10 +18,12 @@ def mix_plainly(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int
     `views` is [views, n, d] and `gates` [views - 1, d]. The attention's query is view 0 times `keys` [d, d];
     without those, the criteria weigh the same. Views past the criteria have weight 1.
     """
-    query = torch.zeros_like(views[0]) if keys is None else views[0] @ keys
+    overall, *others = views
+    query = torch.zeros_like(overall) if keys is None else overall @ keys
     attention = (views[1 : 1 + criteria] * query).sum(2).sigmoid().softmax(0)
     weights = torch.cat([attention, attention.new_ones(len(gates) - criteria, len(query))])
-    return views[0] + (views[1:] * weights[:, :, None] * gates[:, None]).sum(0), attention.detach(), *views
+    gated = (view * weight[:, None] * gate for view, weight, gate in zip(others, weights, gates, strict=True))
+    return sum(gated, overall), attention.detach(), overall, *others
 
 
 def mix(views: Tensor, keys: Tensor | None, gates: Tensor, criteria: int) -> tuple[Tensor, ...]:

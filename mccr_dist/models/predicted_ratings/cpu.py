@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from mccr_dist.jit import cached_fast_jit
+from mccr_dist.jit import AHEAD, cached_fast_jit, prefetch
 from mccr_dist.models.ops.lanes import add_scaled
 from mccr_dist.models.predicted_ratings.arrays import FACTOR_RIDGE, FACTORS, PAIRS, Parameters, Ratings
 
@@ -83,6 +83,9 @@ def _users(
     equations = own[3 * views :]
     for user in range(users):
         first, last = np.uint64(offsets[user]), np.uint64(offsets[user + 1])
+        for rating in range(first, last):
+            prefetch(item_effects, items[rating])
+            prefetch(item_factors, items[rating])
         for view in range(views):
             total = weights = count = np.float32(0)
             mean, inverse = columns[0, view], columns[1, view]
@@ -121,6 +124,7 @@ def _users(
                     equations[i * (i + 1) // 2 + j] = factors[user, i] * factors[user, j]
 
         for rating in range(first, last if len(sums) else first):
+            prefetch(sums, items[min(np.int64(rating) + AHEAD, len(items) - 1)])
             item, weight, match = np.uint32(items[rating]), recency[rating], np.float32(0)
             if width:
                 start = item * sums.shape[1] + 3 * views
@@ -156,7 +160,7 @@ def _shrink(
 ) -> None:
     """Add a node's posterior mean under a normal prior to its `effects`, and its second moment to `moments`.
 
-    `covariances` are those of the prior and of the noise. On so few rows, a call to LAPACK is far srows than this.
+    `covariances` are those of the prior and of the noise. On so few rows, a call to LAPACK is far slower than this.
     """
     views = len(effects)
     for i in range(views):
