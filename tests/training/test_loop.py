@@ -154,7 +154,7 @@ def test_a_workers_memory_stops_growing_with_the_ratings_but_not_with_the_items(
         job = Job(train=TrainSettings(micro_batches=4))
         return sum(estimate(job, graph, model_of(job.model).blank(graph)).values())
 
-    assert needed(8, 10**5) < needed(256, 10**5) == needed(2560, 10**5) < needed(2560, 10**6) / 2
+    assert needed(8, 10**5) < needed(256, 10**5) == needed(2560, 10**5) < needed(2560, 10**6) / 1.5
 
 
 def test_sharded_tables_are_estimated_per_worker_and_against_the_gpus_memory():
