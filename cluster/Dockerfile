@@ -4,7 +4,7 @@
 
 # BASE is any Debian image with Python 3.11 or 3.12 and pip.
 ARG BASE=python:3.11-slim-bookworm
-ARG EXTRAS=als,delta,serve
+ARG EXTRAS=als,delta,iceberg,serve
 FROM ${BASE} AS base
 # KubeRay's probes may call wget, and DGL links against libgomp.
 RUN apt-get update \

@@ -65,7 +65,7 @@ def _open_text(
     control = re.findall(rb"[\x00-\x08\x0e-\x19]", head[:4096])
     if len(control) > max(2, len(head[:4096]) // 20) and (b"\0" in control or len(set(control)) > 3):  # Hive uses three
         raise InputError(f"{location} is neither Parquet nor text. Give CSV, JSON or Parquet, or set input.encoding.")
-    kind = settings.format or next((kind for kind, start in _DOCUMENTS.items() if re.match(start, head)), "")
+    kind: str = settings.format or next((one for one, start in _DOCUMENTS.items() if re.match(start, head)), "")
     _refuse(location, head, {} if kind else _OTHER_TEXT)
     head = head if kind in _DOCUMENTS else _whole_lines(location, text, head)
     encoding = text.encoding or (UTF8 if is_utf8(head) else "latin-1")
