@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -42,6 +43,7 @@ def lean_node(fork_server: str | None) -> Iterator[None]:
         forking = {fork_client.SERVER: fork_server or "", fork_client.RAY_SCRIPT: node._ray_params.setup_worker_path}
         if fork_server:
             node._ray_params.setup_worker_path = fork_client.__file__
+        _settle_agents_ports(node)
         with environment(forking):
             start_raylet(node, *arguments, **options)
         # Ray then gives it 30 s to register, which a busy machine may miss.
@@ -59,6 +61,20 @@ def lean_node(fork_server: str | None) -> Iterator[None]:
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
     ):
         yield
+
+
+def _settle_agents_ports(node: Any) -> None:
+    """The raylet dies where an agent takes 15 s to say which ports it took. -1 is the answer for an unused one."""
+    from ray import _raylet as raylet
+
+    for name in (
+        raylet.METRICS_AGENT_PORT_NAME,
+        raylet.METRICS_EXPORT_PORT_NAME,
+        raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    ):
+        raylet.persist_port(node.get_session_dir_path(), node._node_id, name, -1)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        node._ray_params.runtime_env_agent_port = probe.getsockname()[1]
 
 
 def run_worker(arguments: list[str]) -> None:

@@ -31,6 +31,9 @@ _EMBEDDED = {
     "RAY_agent_register_timeout_ms": "300000",
     # Unless it is forked, a task's process takes seconds to start, so it outlasts a short training.
     "RAY_idle_worker_killing_time_threshold_ms": "90000",
+    # `ray.init` would wait for the first workers, and the driver has imports of its own to do meanwhile.
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_worker_prestart": "0",
     # Only the dashboard reads these reports, which keep every process a little busy.
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -71,6 +74,7 @@ def connected(job: Job) -> Iterator[bool]:
                 _start_embedded(folder)
             for name in (*JOB_MODULES, "mccr_dist.pipeline.stages.publish"):  # while the workers do the same
                 importlib.import_module(name)
+            ray.get(ray.remote(num_cpus=0)(lambda: None).remote())  # so that their imports count in no stage's time
         if threading.current_thread() is threading.main_thread() and handler is not None:
             signal.signal(signal.SIGTERM, handler)
         yield not address
