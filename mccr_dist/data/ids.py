@@ -1,6 +1,7 @@
 """Hashes of ids that are the same on every machine and in every release. Shards and splits follow from them."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,12 @@ def encode(ids: pa.Array | pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
 def hash_ids(ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A uint64 for each string id."""
     distinct, codes = encode(ids)
-    digests = (hashlib.blake2b(text, digest_size=8).digest() for text in distinct.cast(pa.binary()).to_pylist())
-    return np.frombuffer(b"".join(digests), "<u8")[codes]
+    return hash_texts(distinct.cast(pa.binary()).to_pylist())[codes]
+
+
+def hash_texts(ids: Iterable[bytes]) -> np.ndarray:
+    """The same for ids in UTF-8."""
+    return np.frombuffer(b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in ids), "<u8")
 
 
 def shard_of(user_hashes: np.ndarray, shards: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.config import Job
-from mccr_dist.data.ids import hash_ids, shard_of
+from mccr_dist.data.ids import hash_texts, shard_of
 from mccr_dist.data.importance import Importance
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.errors import DamagedFile, InputError
@@ -173,17 +174,20 @@ class StoredRun:
 
     def locate(self, users: list[str]) -> list[Group]:
         """The users by shard. The unknown ones come last, if there are any."""
-        hashes, forgotten = hash_ids(pa.array(users, pa.string())), self.forgotten.hashes
-        shards, rows = shard_of(hashes, self.graph.info.shards), np.full(len(users), -1)
+        hashes, forgotten = hash_texts(map(str.encode, users)), self.forgotten.hashes
+        by_shard, unknown = defaultdict[int, list[tuple[int, int]]](list), []
+        for place, shard in enumerate(shard_of(hashes, self.graph.info.shards).tolist()):
+            by_shard[shard].append((place, int(hashes[place])))
         groups = []
-        for shard in sorted(set(shards.tolist())):
-            places, known = np.flatnonzero(shards == shard), self._users(shard).rows
-            pairs = zip(places.tolist(), hashes[places].tolist(), strict=True)
-            rows[places] = [-1 if hashed in forgotten else known.get(users[place], -1) for place, hashed in pairs]
-            places = places[rows[places] >= 0]
-            groups.append(Group(shard, places, rows[places]))
-        unknown = np.flatnonzero(rows < 0)
-        return [group for group in (*groups, Group(None, unknown, np.zeros_like(unknown))) if len(group.places)]
+        for shard, asked in sorted(by_shard.items()):
+            rows, known = self._users(shard).rows, []
+            for place, hashed in asked:
+                if hashed in forgotten or (row := rows.get(users[place])) is None:
+                    unknown.append((place, 0))
+                else:
+                    known.append((place, row))
+            groups.append((shard, known))
+        return [Group(shard, *np.array(found).T) for shard, found in (*groups, (None, sorted(unknown))) if found]
 
     @_cached
     def lists(self, name: str | None, shard: int | None) -> ListRows:

@@ -24,6 +24,7 @@ from mccr_dist.serving.http.messages import (
     MOST_IDS,
     MOST_ITEMS,
     Items,
+    ListQuery,
     ListRequest,
     Refusal,
     Status,
@@ -32,7 +33,6 @@ from mccr_dist.serving.http.messages import (
 from mccr_dist.serving.run import ServedRun
 
 Length = Annotated[int, Query(ge=1, le=MOST_ITEMS)]
-Ids = Annotated[list[str] | None, Query(max_length=MOST_IDS, description="Repeat it, or put commas between ids.")]
 
 log = logging.getLogger(__name__)
 
@@ -53,22 +53,18 @@ def _add_lists(app: FastAPI, follower: Follower) -> None:
         request.scope[RUN] = run.id
         return _json({"run": run.id, "items": rows_of(call(run))})
 
-    @app.get("/users/{id:path}/list", response_model=Items)
-    async def user_list(
-        request: Request,
-        id: str,
-        n: Length = 10,
-        list_name: Annotated[str | None, Query(alias="list")] = None,
-        exclude: Ids = None,
-        candidates: Ids = None,
-    ) -> Response:
+    @app.get("/users/{id:path}/list", response_model=Items, openapi_extra={"parameters": ListQuery.parameters()})
+    async def user_list(request: Request) -> Response:
         """A user's list. An unknown user gets the fallback list."""
+        user, query = request.path_params["id"], ListQuery.of(request.query_params)
+        name = query.list_name or None
 
         def call(run: ServedRun) -> pa.Table:
-            return run.recommend([id], n, "fallback", list_name or None, _split(run, candidates), _split(run, exclude))
+            candidates, exclude = _split(run, query.candidates), _split(run, query.exclude)
+            return run.recommend([user], query.n, "fallback", name, candidates, exclude)
 
         # A list that is at hand takes less time than the way to a thread and back.
-        if exclude is None and candidates is None and (run := follower.run).has_at_hand(n, list_name or None):
+        if query.exclude is None and query.candidates is None and (run := follower.run).has_at_hand(query.n, name):
             return reply(run, request, call)
         return await run_in_threadpool(follower.answer, reply, request, call)
 

@@ -3,7 +3,9 @@
 from typing import Annotated, Any
 
 import pyarrow as pa
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from fastapi.exceptions import RequestValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from starlette.datastructures import QueryParams
 
 from mccr_dist.store.id_types import as_text
 
@@ -13,6 +15,30 @@ MOST_IDS = 10_000
 MOST_BODY_BYTES = 1 << 20
 
 Id = str | int
+
+
+class ListQuery(BaseModel):
+    """The busiest route reads its query with this. FastAPI's own way would take longer than finding the list."""
+
+    n: int = Field(default=10, ge=1, le=MOST_ITEMS)
+    list_name: str | None = Field(default=None, alias="list", description="One of the job's named lists.")
+    candidates: list[str] | None = Field(default=None, description="Only these may be listed. Commas separate ids.")
+    exclude: list[str] | None = Field(default=None, description="These are not listed. Commas separate ids.")
+
+    @classmethod
+    def of(cls, query: QueryParams) -> "ListQuery":
+        given = {key: query.getlist(key) if key in ("candidates", "exclude") else query[key] for key in query}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise RequestValidationError([one | {"loc": ("query", *one["loc"])} for one in error.errors()]) from None
+
+    @classmethod
+    def parameters(cls) -> list[dict[str, Any]]:
+        """The route's, for OpenAPI."""
+        fields = cls.model_json_schema()["properties"].items()
+        user = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        return [user, *({"name": name, "in": "query", "schema": schema} for name, schema in fields)]
 
 
 class ListRequest(BaseModel):
