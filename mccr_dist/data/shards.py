@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from mccr_dist import columns
+from mccr_dist.data import views
 from mccr_dist.data.item_timeline import Timeline
 from mccr_dist.data.splits import TRAINING, UNUSED, VALIDATION
 from mccr_dist.data.views import in_view
@@ -41,6 +42,29 @@ class Shard:
     weight: np.ndarray | None = None
     period: np.ndarray | None = None
     place: np.ndarray | None = None
+
+    @classmethod
+    def of(
+        cls,
+        user: np.ndarray,
+        item: np.ndarray,
+        role: np.ndarray,
+        values: np.ndarray,
+        time: np.ndarray | None,
+        weight: np.ndarray | None,
+        *,
+        users: int,
+        cuts: list[views.Cut],
+        span: float,
+        timed: bool,
+    ) -> "Shard":
+        """From sorted ratings, each view's cut, the `span` of the overall scale, and whether the split is by time."""
+        training = role == TRAINING
+        known, when = (role != UNUSED, time) if timed else (training, None)
+        masks = views.view_masks(list(values.T), cuts, user, known, when)
+        lift = np.nan_to_num(values[:, 0] - views.user_means(values[:, 0], user, training)) / np.float32(span)
+        distribution = views.criterion_distribution(views.degrees(user[training], masks[training], users, len(cuts)))
+        return cls(user, item, masks, role, lift, distribution, time, values, weight)
 
     @classmethod
     def unrated(cls, users: int, criteria: int) -> "Shard":

@@ -15,6 +15,8 @@ TRAINING, VALIDATION, UNUSED = 0, 1, 2
 HOUR = 3600
 USER_HASH = "_user_hash"
 GIVEN = "_given_for_validation"
+# A time may be this far ahead of the clock, since a local time is often taken for UTC.
+CLOCK_SLACK_SECONDS = 86_400
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,8 @@ class Ranker:
 
     def blocks(self, rows: np.ndarray, users: UserBatch) -> Iterator[np.ndarray]:
         """Some rows of a batch, few enough at a time that users x items is never held."""
+        if len(rows) == 1:
+            return iter([rows])
         chosen = users[rows]
         cells = sum(scorer.cells(chosen) for scorer in (self.model, *self.others.values()))
         cells = np.maximum(cells, users.rated.shape[1] if self.fuse_weight else BLOCK_CELLS // BLOCK_USERS)

@@ -31,12 +31,10 @@ def credit(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
     total = np.zeros((len(ratings), items.shape[1]), np.float32)
     if not ranker.view and (own := ranker.model.credit(users, items)) is not None:
         total += own * np.float32(ranker.weights.get("model", 1))
-    owners = scipy.sparse.csr_matrix(
-        (np.ones(len(ratings), np.float32), np.arange(len(ratings)), offsets), (len(users), len(ratings))
-    )
     for name, part in ranker.parts(users).items():
         if name in ranker.others and (shares := ranker.others[name].credit(users, items)) is not None:
-            sums = owners @ shares
+            owned = np.ones(len(ratings), np.float32), np.arange(len(ratings)), offsets
+            sums = scipy.sparse.csr_matrix(owned, (len(users), len(ratings))) @ shares
             rates = np.divide(part.at(items).numpy(), sums, out=np.zeros_like(sums), where=np.abs(sums) > 1e-20)
             total += shares * np.repeat(rates, np.diff(offsets), axis=0)
     return total

@@ -20,6 +20,7 @@ from mccr_dist.data.views import in_view
 from mccr_dist.jit import cached_jit
 from mccr_dist.ranking.topn import top_n
 from mccr_dist.ranking.topn_pruned import pruned_top_n
+from mccr_dist.ranking.topn_single import single_top_n
 
 T = TypeVar("T")
 _KEPT_TABLES = 2
@@ -90,16 +91,18 @@ class UserBatch:
             visible = self.shard.visible(self.with_validation)
             weights = self.history.recency(np.flatnonzero(visible))[in_view(self.shard.masks[visible], 0)]
             self.memo["recent likes"] = self.shard.liked(self.with_validation, self.graph.info.items, weights)
-        return replace(self, liked=self.memo["recent likes"][self.rows])
+        liked = self.memo["recent likes"]
+        return replace(self, liked=liked if len(self) == self.shard.users == 1 else liked[self.rows])
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, chosen: slice | np.ndarray) -> "UserBatch":
+        rows = self.rows[chosen]
+        if np.array_equal(rows, self.rows):  # for a few users, SciPy's indexing takes longer than scoring them
+            return self
         reserved = None if self.reserved is None else self.reserved[chosen]
-        return replace(
-            self, rows=self.rows[chosen], liked=self.liked[chosen], rated=self.rated[chosen], reserved=reserved
-        )
+        return replace(self, rows=rows, liked=self.liked[chosen], rated=self.rated[chosen], reserved=reserved)
 
 
 @dataclass(frozen=True)
@@ -180,7 +183,8 @@ class Scores:
         count = len(items) if candidates is None else len(candidates)
         if items.device.type == "cpu" and head is None:
             among = np.arange(count) if candidates is None else candidates
-            if (lists := pruned_top_n(self.users, items, n, rated, offset, sparse, among)) is not None:
+            quick = single_top_n if len(self.users) == 1 else pruned_top_n
+            if (lists := quick(self.users, items, n, rated, offset, sparse, among)) is not None:
                 return lists
         rated = rated if rated.shape[1] == len(items) else rated[:, : len(items)]
         if candidates is not None and count < len(items):

@@ -25,7 +25,9 @@ def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) 
     """
     if (vectors := ranker.model.item_vectors) is None:
         raise InputError("Similar items need a model with item vectors, such as mccr.")
-    vectors, ids, tables = functional.normalize(vectors).cpu(), item_ids(graph), []
+    if (known := graph.memo.get(similar_table)) is None or known[0] is not vectors:
+        known = graph.memo[similar_table] = vectors, functional.normalize(vectors).cpu()
+    vectors, ids, tables = known[1], item_ids(graph), []
     for block in np.array_split(items, len(items) // BLOCK_USERS + 1):
         itself = scipy.sparse.csr_matrix(
             (np.ones(len(block), "f4"), block, np.arange(len(block) + 1)), (len(block), len(ids))

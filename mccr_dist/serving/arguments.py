@@ -32,9 +32,12 @@ def ids(given: Any, kind: pa.DataType, name: str) -> list[str]:
     if isinstance(given, pa.Array | pa.ChunkedArray):
         given = given.to_pylist()
     several = [given] if is_one(given) else list(given)
-    if nested := [one for one in several if not is_one(one)]:
+    if {*map(type, several)} <= {str, int}:
+        spelled = [*map(str, several)]
+    elif nested := [one for one in several if not is_one(one)]:
         raise BadArgument(f"{name} holds {nested[0]!r:.60}, which is no id.")
-    spelled = spell_ids((one.as_py() if isinstance(one, pa.Scalar) else one for one in several), kind)
+    else:
+        spelled = spell_ids((one.as_py() if isinstance(one, pa.Scalar) else one for one in several), kind)
     try:
         "".join(spelled).encode()
     except UnicodeEncodeError:

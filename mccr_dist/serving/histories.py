@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mccr_dist import columns, ratings
-from mccr_dist.data import splits, views
+from mccr_dist.data import splits
 from mccr_dist.data.shards import Excerpt, Shard
 from mccr_dist.errors import InputError
 from mccr_dist.ratings.formats import Cells, Source
@@ -25,7 +25,6 @@ from mccr_dist.store import Location
 from mccr_dist.store.id_types import as_text
 
 _NOW = np.iinfo(np.int64).max
-_CLOCK_SLACK_SECONDS = 86_400
 _LIKES = ratings.Scale(1, 1, 1, "counts")
 
 
@@ -154,21 +153,17 @@ class HistoryReader:
             role[here] = own.role[there]
 
         values = np.column_stack([table[view].to_numpy()[rows] for view in self._info.views]).astype(np.float32)
-        liked = self._rated and "overall" not in found.roles
+        overall, liked = self._scales[columns.OVERALL], self._rated and "overall" not in found.roles
         if liked:
-            values[:, 0] = np.nan
-        latest = int(time.time()) + _CLOCK_SLACK_SECONDS
+            values[:, 0] = overall.high
+        latest = int(time.time()) + splits.CLOCK_SLACK_SECONDS
         when = splits.times(table, latest)[rows] if "time" in found.roles else np.full(len(rows), _NOW)
         weight = table[columns.WEIGHT].to_numpy()[rows] if self._weighted(table) else None
-        overall = self._scales[columns.OVERALL]
-        training, timed = role == splits.TRAINING, self._info.timed
-        known = role != splits.UNUSED if timed else training
-        masks = views.view_masks(list(values.T), self._cuts, user, known, when if timed else None) | np.uint64(liked)
-        lift = np.nan_to_num(values[:, 0] - views.user_means(values[:, 0], user, training))
-        lift /= np.float32(overall.high - overall.low or 1)
-        degrees = views.degrees(user[training], masks[training], len(group.places), len(self._cuts))
-        distribution = views.criterion_distribution(degrees)
-        return Excerpt(user, item, masks, role, lift, distribution, when, values, weight, rows=group.rows)
+        users, span, timed = len(group.places), overall.high - overall.low or 1, self._info.timed
+        shard = Shard.of(user, item, role, values, when, weight, users=users, cuts=self._cuts, span=span, timed=timed)
+        if liked:  # they are likes, but say nothing of how the user rates
+            values[:, 0] = np.nan
+        return Excerpt(**vars(shard), rows=group.rows)
 
     def _weighted(self, table: pa.Table) -> bool:
         return columns.WEIGHT in table.column_names and columns.WEIGHT not in self._info.views

@@ -128,15 +128,18 @@ class ServedRun:
         user_ids, item_ids = self._user_ids(users), self._item_ids(items, "items")
         if len(item_ids) == 1:
             item_ids *= len(user_ids)
-        elif len(user_ids) == 1:
+        groups = self.stored.locate(user_ids)
+        if len(user_ids) == 1:
             user_ids *= len(item_ids)
+            places = np.arange(len(item_ids))
+            groups = [Group(one.shard, places, one.rows.repeat(len(places))) for one in groups if len(places)]
         if len(user_ids) != len(item_ids):
             raise BadArgument(f"There are {len(user_ids):,} users and {len(item_ids):,} items. Give them in pairs.")
         pairs = {
             columns.USER: typed_or_text(pa.array(user_ids, pa.string()), self.stored.user_type),
             columns.ITEM: typed_or_text(pa.array(item_ids, pa.string()), self.stored.item_type),
         }
-        figures = self.model.predict(list_name, self.stored.locate(user_ids), self.stored.item_places(item_ids))
+        figures = self.model.predict(list_name, groups, self.stored.item_places(item_ids))
         return pa.table(pairs | figures)
 
     def explain(self, user: Any, item: Any, n: int, list_name: str | None) -> "Explanation":

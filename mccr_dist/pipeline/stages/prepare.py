@@ -35,8 +35,6 @@ SPAN_SHARDS = 32
 MOST_SUMS = 64
 BLOCK_RATINGS = 1_000_000
 """A block of the timeline has about this many ratings."""
-# A time may be this far ahead of the clock, since a local time is often taken for UTC.
-CLOCK_SLACK_SECONDS = 86_400
 
 
 def shard_count(rows: int) -> int:
@@ -58,7 +56,7 @@ def prepare(context: Context) -> None:
     run, engine = context.run, context.engine
     run.remove(PREPARE.files, "scratch/")
     run.remove(PREPARE.files, "rejected/")
-    latest = int(time.time()) + CLOCK_SLACK_SECONDS
+    latest = int(time.time()) + splits.CLOCK_SLACK_SECONDS
     counted, scales, summary = _read_and_clean(context, reading, latest)
     pruned, turn = _apply_minimum_counts(context, counted, latest)
     shards = range(len(counted.shards))

@@ -225,19 +225,15 @@ def write_shard(
     order = np.argsort(user.astype(np.int64) << 32 | item)
     user, item, role = user[order], item[order], splitter.roles(table)[order]
 
-    values = [table[view].to_numpy()[order] for view in cuts]
-    training = role == TRAINING
+    values = np.stack([table[view].to_numpy()[order] for view in cuts], axis=1).astype(np.float32)
     dated = table[columns.TIME].null_count < len(table) or ends is not None
     time = splitter.times(table)[order] if dated else None
-    known, when = (training, None) if ends is None else (role != UNUSED, time)
-    masks = views.view_masks(values, list(cuts.values()), user, known, when)
-    span = np.float32(overall.high - overall.low or 1)
-    lift = np.nan_to_num(values[0] - views.user_means(values[0], user, training)) / span
-    distribution = views.criterion_distribution(views.degrees(user[training], masks[training], len(ids), len(cuts)))
+    span, timed = overall.high - overall.low or 1, ends is not None
     weighted = columns.WEIGHT in table.column_names and columns.WEIGHT not in cuts
     weight = table[columns.WEIGHT].to_numpy()[order] if weighted else None
-    columns_of = np.stack(values, axis=1).astype(np.float32)
-    shard = Shard(user, item, masks, role, lift, distribution, time, columns_of, weight)
+    shard = Shard.of(
+        user, item, role, values, time, weight, users=len(ids), cuts=[*cuts.values()], span=span, timed=timed
+    )
     period = (role == VALIDATION).astype(np.int16)
     if ends is not None:
         history = History(shard, Clock(ends, np.zeros(0), 0))
@@ -245,13 +241,13 @@ def write_shard(
     GraphStore(run / "graph").write_shard(index, shard, ids.take(by_hash))
 
     used = np.flatnonzero(role != UNUSED)
-    points = np.rint(POINTS * np.nan_to_num((values[0] - overall.low) / span, nan=0.5)).astype(np.int8)
-    rows = pa.table({_ITEM: item, "period": period, "masks": masks, "points": points}).take(used)
+    points = np.rint(POINTS * np.nan_to_num((values[:, 0] - overall.low) / span, nan=0.5)).astype(np.int8)
+    rows = pa.table({_ITEM: item, "period": period, "masks": shard.masks, "points": points}).take(used)
     staged = _stage(run, f"scratch/items-{index:05}.parquet", rows, _ITEM, max(len(rows) // blocks, _GROUP_ROWS // 16))
     roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
     periods = np.bincount(period[used], minlength=2 if ends is None else len(ends))
     judges = np.count_nonzero(shard.truth(len(items)).getnnz(axis=1))
-    return ShardWritten(len(ids), roles, distribution.sum(0, dtype=np.float64), staged, periods, int(judges))
+    return ShardWritten(len(ids), roles, shard.distribution.sum(0, dtype=np.float64), staged, periods, int(judges))
 
 
 def write_block(
