@@ -33,7 +33,7 @@ def serve(
     from mccr_dist.store import Location
 
     token = required_token(host, token_file, no_auth)
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+    if not all(map(importlib.util.find_spec, ("fastapi", "httptools", "uvicorn", "uvloop"))):
         raise InputError("The server is not installed. Install it with: pip install 'mccr-dist[serve]'")
     from mccr_dist.serving.http.server import bind, listen
 

@@ -53,10 +53,16 @@ class ServedRun:
             self.model.warm_up()
         self.stored.read_all(with_ratings=model)
 
-    def has_at_hand(self, n: int, list_name: str | None) -> bool:
-        """Whether every user's plain list of that length is in memory."""
+    def at_hand(self, user: str, n: int, list_name: str | None) -> pa.RecordBatch | None:
+        """A user's list as a view of the cache, with its text still encoded; None unless it is stored and in memory."""
         manifest = self.stored.manifest(list_name)
-        return self.stored.in_memory and manifest["everyone"] and n <= manifest["top_n"]
+        if not (self.stored.in_memory and manifest["everyone"] and n <= manifest["top_n"]):
+            return None
+        (group,) = self.stored.locate([user])
+        lists, row = self.stored.lists(list_name, group.shard), group.rows[0]
+        found = lists.batch.slice(lists.starts[row], min(lists.lengths[row], n))
+        ids = typed_or_text(pa.array([user] * len(found), pa.string()), self.stored.user_type)
+        return found.add_column(0, columns.USER, ids)
 
     def recommend(
         self, users: Any, n: int, unknown_users: UnknownUsers, list_name: str | None, candidates: Any, exclude: Any

@@ -105,6 +105,12 @@ def test_a_large_body_is_refused_whether_or_not_it_says_its_size(server):
         assert server.ask("/lists", "POST", data=body).status_code == 413
 
 
+def test_headers_that_go_on_and_on_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"GET /readyz HTTP/1.1\r\nCookie: ".ljust((1 << 16) + 1, b"a"))
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+
+
 def test_the_metrics_and_routes_are_those_of_the_docs_and_hold_no_id(server):
     server.list_of("u5"), server.ask("/users/u5")
     text, page = server.ask("/metrics").text, (DOCS / "serving.md").read_text()

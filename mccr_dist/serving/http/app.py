@@ -64,8 +64,9 @@ def _add_lists(app: FastAPI, follower: Follower) -> None:
             return run.recommend([user], query.n, "fallback", name, candidates, exclude)
 
         # A list that is at hand takes less time than the way to a thread and back.
-        if query.exclude is None and query.candidates is None and (run := follower.run).has_at_hand(query.n, name):
-            return reply(run, request, call)
+        run, plain = follower.run, query.exclude is None and query.candidates is None
+        if plain and (found := run.at_hand(user, query.n, name)) is not None:
+            return reply(run, request, lambda _: found)
         return await run_in_threadpool(follower.answer, reply, request, call)
 
     @app.get("/items/{id:path}/similar", response_model=Items)

@@ -13,6 +13,7 @@ MOST_ITEMS = 1000
 MOST_IDS = 10_000
 """In a history, in `candidates` and in `exclude`."""
 MOST_BODY_BYTES = 1 << 20
+MOST_HEAD_BYTES = 1 << 16
 
 Id = str | int
 
@@ -70,7 +71,7 @@ class Refusal(BaseModel):
     run: str
 
 
-def rows_of(table: pa.Table) -> list[dict[str, Any]]:
+def rows_of(table: pa.Table | pa.RecordBatch) -> list[dict[str, Any]]:
     """Ids of a type that JSON lacks come as the text by which they are asked for."""
     cells = [
         (as_text(column) if name.endswith("_id") and not _is_plain(column.type) else column).to_pylist()
@@ -81,4 +82,4 @@ def rows_of(table: pa.Table) -> list[dict[str, Any]]:
 
 
 def _is_plain(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_integer(kind)
+    return pa.types.is_string(kind) or pa.types.is_dictionary(kind) or pa.types.is_integer(kind)

@@ -6,16 +6,39 @@ import socket
 import sys
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from mccr_dist.errors import InputError
 from mccr_dist.serving.following import Follower
 from mccr_dist.serving.http.app import build_app
+from mccr_dist.serving.http.messages import MOST_HEAD_BYTES
 
 DRAIN_SECONDS = 20
 # Longer than a load balancer usually keeps an idle connection, so that it is the one to close it.
 _KEEP_ALIVE_SECONDS = 75
 
 log = logging.getLogger(__name__)
+
+
+class _BoundedProtocol(HttpToolsProtocol):
+    """Uvicorn's faster parser would keep a request's headers however long they grow, before any token is asked for."""
+
+    _head_bytes: int | None = None
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = None
+        super().on_headers_complete()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._head_bytes is not None and not self.transport.is_closing():
+            self._head_bytes += len(data)
+            if self._head_bytes > MOST_HEAD_BYTES:
+                self.send_400_response(f"The path and the headers may have at most {MOST_HEAD_BYTES:,} bytes.")
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -36,8 +59,8 @@ def listen(follower: Follower, bound: socket.socket, token: str | None) -> None:
     """Answer until SIGTERM, and then finish the requests that have begun."""
     config = uvicorn.Config(
         build_app(follower, token),
-        http="h11",  # it bounds the size of a request's head, and httptools does not
-        loop="asyncio",
+        http=_BoundedProtocol,
+        loop="uvloop",
         ws="none",
         lifespan="off",
         access_log=False,  # paths hold users' ids
