@@ -12,7 +12,6 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp
 
 from mccr_dist.errors import MccrError
@@ -39,13 +38,19 @@ log = logging.getLogger(__name__)
 
 def build_app(follower: Follower, token: str | None) -> ASGIApp:
     # The pages that FastAPI would add load their scripts from other hosts.
-    app = FastAPI(title="mccr serve", version=metadata.version("mccr-dist"), docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="mccr serve",
+        version=metadata.version("mccr-dist"),
+        docs_url=None,
+        redoc_url=None,
+        max_body_size=MOST_BODY_BYTES,
+    )
     app.router.responses = {"4XX": {"model": Refusal}}
     metrics = Metrics(follower)
     _add_lists(app, follower)
     _add_status(app, follower, metrics)
     _add_refusals(app, follower)
-    return Gate(RequestBodyLimitMiddleware(app, MOST_BODY_BYTES), follower, metrics, token)
+    return Gate(app, follower, metrics, token)
 
 
 def _add_lists(app: FastAPI, follower: Follower) -> None:
