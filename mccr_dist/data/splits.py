@@ -33,7 +33,7 @@ class Splitter:
     imports: tuple[int, ...] = ()
 
     def times(self, ratings: pa.Table) -> np.ndarray:
-        return _without_hours(times(ratings, self.latest), self.imports)
+        return without_hours(times(ratings, self.latest), self.imports)
 
     def roles(self, ratings: pa.Table) -> np.ndarray:
         """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table."""
@@ -67,7 +67,7 @@ def times(ratings: pa.Table, latest: int) -> np.ndarray:
     return np.where(found > latest, UNKNOWN_TIME, found)
 
 
-def _without_hours(found: np.ndarray, hours: tuple[int, ...]) -> np.ndarray:
+def without_hours(found: np.ndarray, hours: tuple[int, ...]) -> np.ndarray:
     return np.where(np.isin(found // HOUR, hours), UNKNOWN_TIME, found) if hours else found
 
 
@@ -93,7 +93,7 @@ class TimeSketch:
 
     def without(self, hours: tuple[int, ...]) -> "TimeSketch":
         """With the times in these hours taken for unknown."""
-        return replace(self, points=np.sort(_without_hours(self.points, hours)))
+        return replace(self, points=np.sort(without_hours(self.points, hours)))
 
 
 def weighted_times(sketches: list[TimeSketch]) -> tuple[np.ndarray, np.ndarray]:

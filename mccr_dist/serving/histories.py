@@ -158,6 +158,7 @@ class HistoryReader:
             values[:, 0] = overall.high
         latest = int(time.time()) + splits.CLOCK_SLACK_SECONDS
         when = splits.times(table, latest)[rows] if "time" in found.roles else np.full(len(rows), _NOW)
+        when = splits.without_hours(when, tuple(self._summary.get("import_hours", ())))
         weight = table[columns.WEIGHT].to_numpy()[rows] if self._weighted(table) else None
         users, span, timed = len(group.places), overall.high - overall.low or 1, self._info.timed
         shard = Shard.of(user, item, role, values, when, weight, users=users, cuts=self._cuts, span=span, timed=timed)

@@ -81,6 +81,7 @@ def prepare(context: Context) -> None:
     summary |= {
         "split": splitter.settings.kind,
         "times": split.times,
+        "import_hours": [*map(int, splitter.imports)],
         "below_minimum": counted.ratings - pruned.ratings,
         "ratings": pruned.ratings,
         "users": sum(users),
