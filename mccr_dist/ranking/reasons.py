@@ -44,9 +44,9 @@ def because(ranker: Ranker, users: UserBatch, lists: Lists) -> np.ndarray:
     """[users, n]: the liked item that adds most to each listed item's score, or -1 where none adds anything."""
     found = np.full(lists.items.shape, -1)
     for block in ranker.blocks(np.flatnonzero(~lists.fallback), users):
-        (offsets, ratings), shard = users[block].ratings(), users.shard
+        (offsets, ratings), shard = (some := users[block]).ratings(), users.shard
         liked = np.where(in_view(shard.masks[ratings], 0), shard.item[ratings], -1)
-        found[block] = _most(offsets, liked, credit(ranker, users[block], lists.items[block]))
+        found[block] = _most(offsets, liked, credit(ranker, some, lists.items[block]))
     return found
 
 

@@ -72,6 +72,8 @@ class UserBatch:
 
     def ratings(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each user's ratings start [users + 1], and those ratings as indices into the shard."""
+        if len(self) == self.shard.users == 1:
+            return np.array([0, len(self.shard.user)]), np.arange(len(self.shard.user))
         first, last = np.searchsorted(self.shard.user, np.array([self.rows, self.rows + 1], np.int32))
         offsets = np.append(0, np.cumsum(last - first))
         return offsets, np.arange(offsets[-1]) + np.repeat(first - offsets[:-1], last - first)
@@ -153,7 +155,8 @@ class Scores:
         """[U, n]: each user's scores of their own items [U, n]."""
         items = torch.from_numpy(listed).to(self.items.device).clamp(min=0)
         size = max((1 << 12) // max(listed.shape[1], 1), 1)
-        blocks = zip(self.users.split(size), items.split(size), strict=True)
+        few = len(items) <= size
+        blocks = [(self.users, items)] if few else zip(self.users.split(size), items.split(size), strict=True)
         scores = torch.cat([(own[:, None] @ functional.embedding(rows, self.items).mT)[:, 0] for own, rows in blocks])
         if self.offset is not None:
             scores += self.offset[items]

@@ -82,10 +82,27 @@ class HistoryReader:
                 coded = decoded(found.roles["user"]).dictionary_encode(null_encoding="encode")
                 users, owners = coded.dictionary, coded.indices.to_numpy()
                 groups = self._stored.locate(as_text(users).fill_null("").to_pylist())
-            table = self._cleaned(found, owners)
+            table = self._as_given(found) or self._cleaned(found, owners)
         except pa.ArrowException as error:
             raise BadArgument(f"The ratings cannot be read ({error}).") from error
         return Histories(users, [(group, self._shard(table, found, group)) for group in groups])
+
+    def _as_given(self, found: HistoryColumns) -> pa.Table | None:
+        """Most visitors have distinct ids with plain ratings on the scale, or none. The reader would change nothing."""
+        settings, items, given = self._settings, found.roles["item"], found.roles.get("overall")
+        if found.is_frame or found.criteria or found.roles.keys() - {"item", "overall"}:
+            return None
+        if settings.event_weights or settings.drop_items or settings.not_rated or len(items.unique()) < len(items):
+            return None
+        scale, values = self._scales[columns.OVERALL], np.full((len(self._cuts), len(items)), np.nan, np.float32)
+        if given is None:
+            values[0] = 1
+        elif given.type == pa.float64() and ((scale.low <= (plain := given.to_numpy())) & (plain <= scale.high)).all():
+            values[0] = plain
+        else:
+            return None
+        ids = {columns.USER: np.zeros(len(items), np.int64), columns.ITEM: items}
+        return pa.table(ids | dict(zip(self._info.views, values, strict=True)))
 
     def _cleaned(self, found: HistoryColumns, owners: np.ndarray) -> pa.Table:
         """The table that the job would make of these rows, with each user's number as their id."""
@@ -140,7 +157,7 @@ class HistoryReader:
 
     def _shard(self, table: pa.Table, found: HistoryColumns, group: Group) -> Shard:
         """The ratings of a group's users. Those that the run has stored keep their part in its split."""
-        owners, item = table[columns.USER].cast(pa.int64()).to_numpy(), table[columns.ITEM].to_pylist()
+        owners, item = table[columns.USER].to_numpy().astype(np.int64), table[columns.ITEM].to_pylist()
         user = np.searchsorted(group.places, owners).astype(np.int32)
         item = self._stored.item_places(item).astype(np.int32)
         rows = np.flatnonzero((group.places.take(user, mode="clip") == owners) & (item >= 0))

@@ -45,7 +45,7 @@ class HistoryForms:
         elif isinstance(given, Mapping):
             # Where the job counted events and had no ratings, the numbers are such counts.
             role = "count" if "count" in self._roles and "overall" not in self._roles else "overall"
-            found = HistoryColumns({"item": self._ids(given.keys()), role: _texts(given.values())})
+            found = HistoryColumns({"item": self._ids(given.keys()), role: _numbers_or_texts([*given.values()])})
         elif isinstance(given, Sequence) and len(given) and all(isinstance(row, Mapping) for row in given):
             found = self._from_records(given)
         else:
@@ -109,6 +109,12 @@ class HistoryForms:
         for role in (role for role in self._roles if free and role not in roles and role in vocabulary.ROLES):
             take(roles, role, next((free[place] for place in vocabulary.candidates(role, free)), None))
         return roles, criteria
+
+
+def _numbers_or_texts(cells: list[Any]) -> pa.Array:
+    if all(type(cell) in (int, float) and abs(cell) < 2**53 for cell in cells):
+        return pa.array(np.array(cells, np.float64))
+    return _texts(cells)
 
 
 def _texts(cells: Iterable[Any]) -> pa.Array:

@@ -65,6 +65,13 @@ def test_the_rows_alone_decide_and_not_whose_they_are(dated):
     assert_same_lists(found.assign(user_id="u1"), lists.query("user_id == 'u1'"), 1e-4)
 
 
+@pytest.mark.parametrize("ratings", [{3: 5, 4: 1, 5: 3.5}, {3: 5, 4: -1}, {3: 5, "3": 1}, {3: float("nan")}], ids=str)
+def test_a_mapping_is_read_as_its_records_are(dated, ratings):
+    records = [{"beer": item, "stars": stars} for item, stars in ratings.items()]
+    assert dated[0].recommend_for(ratings) == dated[0].recommend_for(records)
+    assert dated[0].recommend_for([*ratings]) == dated[0].recommend_for(pd.DataFrame({"beer": [*map(int, ratings)]}))
+
+
 def test_event_weights_and_counts(tmp_path):
     rng, log = np.random.default_rng(0), EXPORT[["user_id", "beer", "when"]]
     log = log.assign(event=rng.choice(["view", "Buy", "return"], len(log)), times=rng.integers(1, 9, len(log)))
@@ -78,8 +85,9 @@ def test_event_weights_and_counts(tmp_path):
 
 
 def test_what_only_the_whole_input_showed_is_remembered(tmp_path):
-    """Whether the day comes first, which rows trained, and that a few rows are off the scale."""
+    """Whether the day comes first, which rows trained or came in a bulk import, and that a few are off the scale."""
     frame = EXPORT.assign(when=EXPORT.when.dt.strftime("%d/%m/%Y"))
+    frame.loc[1::4, "when"] = "15/08/2024"
     frame.loc[3, "stars"] = 999
     job = {"input.columns": {"item": "beer", "time": "when"}, "model.rating_weights": 1}
     recommender, lists = stored(tmp_path, frame, job)

@@ -47,7 +47,8 @@ class RatingModel(Parameters, Scorer):
             batch.memo[self] = np.zeros(batch.shard.users, bool), *sides
         fitted, effects, factors = batch.memo[self]
         if len(new := np.unique(rows[~fitted[rows]])):
-            effects[new], factors[new] = self.fit_users(Ratings.of(batch.snapshot, batch.shard, new))
+            some = None if len(new) == len(fitted) else new
+            effects[new], factors[new] = self.fit_users(Ratings.of(batch.snapshot, batch.shard, some))
             fitted[new] = True
         return effects[rows], factors[rows]
 
