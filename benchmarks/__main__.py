@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = "top_n reader race whole_job two_workers scaling warm_start scale sharded_tables gpu"
+NAMES = "top_n reader race micro_batch whole_job two_workers scaling warm_start scale sharded_tables gpu"
 
 for name in NAMES.split():
     print(f"\n## {name}\n", flush=True)

@@ -38,7 +38,8 @@ def product(
                 for place in range(np.uint64(starts[item]), np.uint64(starts[item + 1] if few else 0)):
                     touched[np.uint32(columns[place] >> 6)] |= 1 << (columns[place] & 63)
         for group in range(len(touched) if few else 0):
-            word, touched[group] = touched[group], 0
+            word = touched[group]
+            touched[group] = 0
             while word:
                 column = np.uint64(64 * group + _lowest_bit(word))
                 scores[np.uint64(count)], found[np.uint64(count)] = sums[column], column
