@@ -38,7 +38,8 @@ class Splitter:
     def roles(self, ratings: pa.Table) -> np.ndarray:
         """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table."""
         drawn = self.settings.drop_share or self.settings.kind not in ("time", "files")  # hashing the items is slow
-        hashes = (ratings[USER_HASH].to_numpy(), hash_ids(ratings[columns.ITEM])) if drawn else (np.zeros(0, "u8"),) * 2
+        hashed = ratings if drawn else ratings.slice(0, 0)
+        hashes = hashed[USER_HASH].to_numpy(), hash_ids(hashed[columns.ITEM])
         held = self._held_out(ratings, pair_draws(*hashes, self.seed))
         roles = np.full(len(ratings), TRAINING, np.uint8)
         if self.settings.drop_share:

@@ -45,10 +45,10 @@ def product(
                 scores[np.uint64(count)], found[np.uint64(count)] = sums[column], column
                 count += sums[column] != 0
                 sums[column], word = 0, word & (word - 1)
-        for column in range(np.uint64(0), np.uint64(0 if few else size)):
-            scores[np.uint64(count)], found[np.uint64(count)] = sums[column], column
-            count += sums[column] != 0
-            sums[column] = 0
+        for other in range(np.uint64(0), np.uint64(0 if few else size)):
+            scores[np.uint64(count)], found[np.uint64(count)] = sums[other], other
+            count += sums[other] != 0
+            sums[other] = 0
         ends[user + 1] = count
     return scores[:count], found[:count], ends
 

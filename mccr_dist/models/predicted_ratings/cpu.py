@@ -124,7 +124,7 @@ def _users(
                     equations[i * (i + 1) // 2 + j] = factors[user, i] * factors[user, j]
 
         for rating in range(first, last if len(sums) else first):
-            prefetch(sums, items[min(np.int64(rating) + AHEAD, len(items) - 1)])
+            prefetch(sums, items[np.minimum(np.int64(rating) + AHEAD, len(items) - 1)])
             item, weight, match = np.uint32(items[rating]), recency[rating], np.float32(0)
             if width:
                 start = item * sums.shape[1] + 3 * views
