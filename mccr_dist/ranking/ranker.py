@@ -137,13 +137,12 @@ class Ranker:
 
     def criterion_scores(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
         """[criteria, users, n] for each user's items [users, n]."""
-        return _listed(self.model, range(1, len(self.model.criterion_factors) + 1), users, items)
+        return self.model.listed(users, range(1, len(self.model.criterion_factors) + 1), items)
 
     def predictions(self, users: UserBatch, items: np.ndarray) -> np.ndarray:
         """[views, users, n] for each user's items [users, n]; no views where the run has no predicted ratings."""
-        return _listed(
-            self.ratings or self.model, range(len(users.graph.info.views) * bool(self.ratings)), users, items
-        )
+        views = range(len(users.graph.info.views) * bool(self.ratings))
+        return (self.ratings or self.model).listed(users, views, items)
 
     def _personal(self, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
         if not self.fuse_weight:
@@ -157,11 +156,6 @@ class Ranker:
 
     def _top(self, scores: Scores, users: UserBatch, n: int) -> tuple[np.ndarray, np.ndarray]:
         return top_within(scores, users, n, self.candidates, self.caps)
-
-
-def _listed(scorer: Scorer, views: range, users: UserBatch, items: np.ndarray) -> np.ndarray:
-    found = [scorer.link(scorer.score(users, view).at(items), view).cpu().numpy() for view in views if len(users)]
-    return np.array(found, np.float32).reshape(len(views), *items.shape)
 
 
 def floored_counts(users: UserBatch) -> Tensor:

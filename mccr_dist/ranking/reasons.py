@@ -31,8 +31,9 @@ def credit(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
     total = np.zeros((len(ratings), items.shape[1]), np.float32)
     if not ranker.view and (own := ranker.model.credit(users, items)) is not None:
         total += own * np.float32(ranker.weights.get("model", 1))
-    for name, part in ranker.parts(users).items():
-        if name in ranker.others and (shares := ranker.others[name].credit(users, items)) is not None:
+    traced = {name: one.credit(users, items) for name, one in ranker.others.items() if ranker.weights.get(name, 1)}
+    for name, part in ranker.parts(users).items() if any(one is not None for one in traced.values()) else ():
+        if (shares := traced.get(name)) is not None:
             owned = np.ones(len(ratings), np.float32), np.arange(len(ratings)), offsets
             sums = scipy.sparse.csr_matrix(owned, (len(users), len(ratings))) @ shares
             rates = np.divide(part.at(items).numpy(), sums, out=np.zeros_like(sums), where=np.abs(sums) > 1e-20)

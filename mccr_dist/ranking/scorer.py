@@ -303,6 +303,11 @@ class Scorer(ABC):
         """The scores to publish, as a rising function of the raw ones."""
         return raw
 
+    def listed(self, users: UserBatch, views: range, items: np.ndarray) -> np.ndarray:
+        """[views, users, n]: the scores to publish of each user's `items` [users, n]."""
+        found = [self.link(self.score(users, view).at(items), view).cpu().numpy() for view in views if len(users)]
+        return np.array(found, np.float32).reshape(len(views), *items.shape)
+
     def attention(self, users: UserBatch) -> np.ndarray | None:
         """The weight that the model gives each criterion, summed over the users of the whole shard."""
         return None

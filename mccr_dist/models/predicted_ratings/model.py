@@ -26,6 +26,12 @@ class RatingModel(Parameters, Scorer):
         mean, deviation, low, high = self.scale[:, view].tolist()
         return (mean + deviation * raw).clamp(low, high)
 
+    def listed(self, users: UserBatch, views: range, items: np.ndarray) -> np.ndarray:
+        """For one user, all views at once take less time than one in torch."""
+        if len(users) != 1:
+            return super().listed(users, views, items)
+        return self.predict(users, users.rows, np.maximum(items[0], 0))[views, None].astype(np.float32)
+
     def predict(self, batch: UserBatch, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """[views, pairs] on each column's own scale, for users by their row in the batch's shard."""
         return self.predicted(*self._users(batch, users), items)
