@@ -63,7 +63,7 @@ def ask(folder, **options):
 
 
 def test_a_refresh_scores_the_published_lists_on_new_likes_alone(first, folder):
-    repeats = PAST[::3].assign(time=FRAME.time.max(), overall=5)
+    repeats = PAST[::3].assign(time=lambda rows: np.resize(FUTURE.time, len(rows)), overall=5)
     backfill = PAST[::50].assign(item_id="backfilled", overall=5)
     seen = []
     result = refresh(folder, pd.concat([FRAME, repeats, backfill]), graph={"shards": 3}, progress=seen.append)
