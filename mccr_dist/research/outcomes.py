@@ -50,7 +50,7 @@ def _reading_job(run: RunFolder, asked: Mapping[str, Any]) -> Job:
         raise InputError(f"{run.output} has no run {run.id} with finished lists. See `mccr runs {run.output}`.")
     stored = stored_job(run).model_dump(mode="json", include={"input"})
     liked_from = GraphStore(run / "graph").info.summary["views"][OVERALL]["threshold"]
-    unsplit = {"split": {"kind": "random", "share": 0}, "graph.thresholds": {OVERALL: liked_from}}
+    unsplit = {"split": {"kind": "auto", "share": 0}, "graph.thresholds": {OVERALL: liked_from}}
     # Only a cluster needs its scratch files where every node can reach them.
     where = {"engine": "ray"} if asked.get("address") else {"engine": asked.get("engine", "local"), "output": None}
     return trial_job(stored, unsplit, asked, where)
