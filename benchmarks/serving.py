@@ -94,7 +94,7 @@ def load(output: Path, folder: Path, connections: int, seconds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("outputs", nargs="*", type=Path)
-    parser.add_argument("--connections", type=int, default=16)
+    parser.add_argument("--connections", type=int, default=8)
     parser.add_argument("--seconds", type=int, default=10, help="of load; 0 leaves the server out")
     given = parser.parse_args()
     if given.seconds and not shutil.which("wrk"):
