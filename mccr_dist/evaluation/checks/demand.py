@@ -71,7 +71,7 @@ class Demand:
             changed.mean(),
             weights[: len(changed)][changed].sum() / weights.sum(),
             both.backdated.mean(),
-            1 - weights.sum() / uncut.sum(),
+            (uncut - weights)[len(changed) :].sum() / uncut.sum(),
         )
         likes = weights * np.append(old.recorded["liked"], new.recorded["liked"][fresh])
         earlier = np.sort(pair_keys(old.user, old.item))
