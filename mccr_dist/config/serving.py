@@ -9,7 +9,7 @@ from mccr_dist.config.base import Earlier, Section, without_nulls
 
 Cell = bool | int | float | str
 UnknownUsers = Literal["fallback", "skip", "error"]
-DIALS = ("popularity", "satisfaction", "rank_by", "criteria_weights", "criterion_score", "fuse_weight")
+DIALS = ("popularity", "satisfaction", "spread", "rank_by", "criteria_weights", "criterion_score", "fuse_weight")
 """The keys of `lists` that decide the order of the items, and so bear on the evaluation too."""
 
 
@@ -21,6 +21,8 @@ class ListSettings(Section):
     satisfaction: Annotated[float, Earlier(0)] = Field(default=0, ge=0, le=100)
     """The weight of the [predicted rating](model.md), for lists of what users will enjoy. Try 1 to 3. A list by
     criteria takes 0 to mean its usual weight."""
+    spread: Annotated[float, Earlier(0)] = Field(default=0, ge=0, le=1)
+    """How strongly an item that is in many lists [gives way](lists.md#the-dials) to others. Try 0.5."""
     rank_by: str = "overall"
     """Whose predicted rating counts: `overall`, or a criterion's name for lists such as "best for aroma"."""
     criteria_weights: Annotated[dict[str, NonNegativeFloat], Earlier({})] = Field(default_factory=dict)

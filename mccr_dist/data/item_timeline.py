@@ -48,6 +48,11 @@ class ItemState:
     def recent(self) -> np.ndarray:
         return self.sums[:, _RECENT]
 
+    @property
+    def latest(self) -> np.ndarray:
+        """The ratings under a half-life of a quarter of a window."""
+        return self.sums[:, 2]
+
     @classmethod
     def joined(cls, parts: list["ItemState"]) -> "ItemState":
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))

@@ -5,7 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from mccr_dist.data.shards import GraphStore
+
 GROUPS = 4
+MOST_LISTED = 10
 
 
 def listed_counts(lists: np.ndarray, items: int) -> np.ndarray:
@@ -18,6 +21,28 @@ def exposure(listed: np.ndarray, counts: np.ndarray) -> dict[str, float]:
     total, size = max(listed.sum(), 1), len(listed)
     gini = (2 * np.arange(1, size + 1) - size - 1) @ np.sort(listed) / (size * total)
     return {"arp": float(listed @ counts / total), "coverage": float(np.mean(listed > 0)), "gini": float(gini)}
+
+
+def sameness(top_ten: np.ndarray, lists: int) -> dict[str, float]:
+    """The share of a top ten that another user's has too, and the ten most listed items' share of all those places."""
+    counts = top_ten[top_ten > 0].astype(np.float64)
+    places = max(counts.sum(), 1)
+    return {
+        "overlap@10": float(counts @ (counts - 1) / (places * max(lists - 1, 1))),
+        "ten_most_listed@10": float(np.sort(counts)[-MOST_LISTED:].sum() / places),
+    }
+
+
+def most_listed(top_ten: np.ndarray, lists: int, graph: GraphStore) -> list[dict[str, Any]]:
+    """The items in the most top tens, with their shares of those lists, of their places and of the held-out likes."""
+    listed = np.flatnonzero(top_ten)
+    items = listed[np.argsort(-top_ten[listed], kind="stable")[:MOST_LISTED]]
+    likes = graph.item_degrees(True)[:, 0] - graph.item_degrees(False)[:, 0]
+    shares = {"lists": (top_ten, lists), "places": (top_ten, top_ten.sum()), "likes": (likes, likes.sum())}
+    return [
+        row | {name: float(counts[item] / max(total, 1)) for name, (counts, total) in shares.items()}
+        for item, row in zip(items, graph.items.take(items).to_pylist(), strict=True)
+    ]
 
 
 def popularity_groups(counts: np.ndarray) -> np.ndarray:

@@ -13,12 +13,17 @@ CUTOFFS = (20, 50)
 
 @dataclass(frozen=True)
 class ListTally:
-    """By cutoff, the `accuracy` sums (none without a truth) and how often each item is `listed`."""
+    """By cutoff, the `accuracy` sums (none without a truth) and how often each item is `listed`.
+
+    `top_ten` is how many of the `lists` hold each item in their first ten places.
+    """
 
     accuracy: np.ndarray
     listed: np.ndarray
     amplification: np.ndarray
     enjoyment: np.ndarray
+    top_ten: np.ndarray
+    lists: np.ndarray
 
     @classmethod
     def of(
@@ -34,6 +39,8 @@ class ListTally:
             np.array([bias.listed_counts(lists[:, :cutoff], liked.shape[1]) for cutoff in CUTOFFS]),
             bias.amplification_sums(lists[:, : CUTOFFS[0]], liked, classes),
             np.zeros(5) if verdicts is None else verdicts.sums(lists),
+            bias.listed_counts(lists[:, :10], liked.shape[1]),
+            np.array(np.count_nonzero(lists[:, :1] >= 0)),
         )
 
     def __add__(self, other: "ListTally") -> "ListTally":
@@ -58,7 +65,7 @@ class ListTally:
             if len(self.accuracy):
                 found = dict(zip(accuracy.NAMES, self.accuracy[index, 1:] / self.users, strict=True)) | found
             figures |= {f"{name}@{cutoff}": float(value) for name, value in found.items()}
-        return figures | satisfaction.figures(self.enjoyment)
+        return figures | bias.sameness(self.top_ten, int(self.lists)) | satisfaction.figures(self.enjoyment)
 
     def bias_metrics(self, counts: np.ndarray, criteria: list[str]) -> dict[str, Any]:
         """The popularity groups and the criterion amplification of the first 20 places."""

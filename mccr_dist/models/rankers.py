@@ -13,6 +13,7 @@ from mccr_dist.models.recipe import Recipe
 from mccr_dist.models.store import MAIN, ModelInfo, ModelStore
 from mccr_dist.models.trending import TrendingScorer
 from mccr_dist.params.service import ParameterService
+from mccr_dist.ranking.crowding import crowding
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.rules import Caps, NewItems
 from mccr_dist.ranking.scorer import OffsetScorer, Scorer
@@ -50,7 +51,10 @@ def _stored_scorer(
 
 
 def with_dials(ranker: Ranker, data: Dataset, lists: ListSettings) -> Ranker:
-    """The same models, weighted as `lists` asks, and with a fallback that serves the same purpose."""
+    """The same models, weighted as `lists` asks, and with a fallback that serves the same purpose.
+
+    The spread dial depends on the lists that the others give, so `spread_out` applies it afterwards.
+    """
     views = data.graph.info.views
     view = views.index(lists.rank_by) if lists.criterion_score == "backdoor" else 0
     mix = np.array(lists.mix(views))
@@ -64,19 +68,34 @@ def with_dials(ranker: Ranker, data: Dataset, lists: ListSettings) -> Ranker:
         view=view,
         fuse_weight=lists.fuse_weight if lists.rank_by == views[0] else 0,
         popularity=lists.popularity,
+        crowding=None,
         satisfaction=tuple(weights.tolist()),
         purpose=tuple(mix.tolist()),
     )
+
+
+def spread_out(ranker: Ranker, data: Dataset, spread: float) -> Ranker:
+    """With `lists.spread`. The crowding is worked out in a task."""
+    if not spread:
+        return ranker
+    [[found]] = data.map(crowding, [[spread]], ranker, data.graph, data.with_validation)
+    return replace(ranker, crowding=found)
 
 
 def trending_likes(ranker: Ranker, view: int) -> np.ndarray:
     return cast(TrendingScorer, ranker.others["trending"]).likes[:, view]
 
 
-def list_ranker(ranker: Ranker, data: Dataset, job: Job, allowed: np.ndarray) -> Ranker:
-    """`allowed` are the items that the filters leave. Of those, the unrated can only fill places for new items."""
+def list_ranker(
+    ranker: Ranker, data: Dataset, job: Job, allowed: np.ndarray, crowding: np.ndarray | None = None
+) -> Ranker:
+    """`allowed` are the items that the filters leave. Of those, the unrated can only fill places for new items.
+
+    `crowding` is what the run stored for this list, if it has been made before.
+    """
     lists, graph = job.lists, data.graph
     new = NewItems.of(graph, allowed, lists.new_item_slots, job.top_n) if lists.new_item_slots else None
     rated = allowed[allowed < graph.info.rated_items]
     caps = Caps.of(graph.catalogue, lists.max_per, allowed if new else rated) if lists.max_per else None
-    return replace(with_dials(ranker, data, lists), candidates=rated, caps=caps, new_items=new)
+    ranker = replace(with_dials(ranker, data, lists), candidates=rated, caps=caps, new_items=new)
+    return spread_out(ranker, data, lists.spread) if crowding is None else replace(ranker, crowding=crowding)

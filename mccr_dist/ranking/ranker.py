@@ -50,6 +50,7 @@ class Ranker:
         popularity: The weight of exposure. A model that has learned none is taken to hold the log of an item's count.
         satisfaction: The weight of each view's predicted rating; none by default.
         purpose: Each view's share in what the lists are for, and so in how they are measured.
+        crowding: What the spread dial takes off each item's score.
         caps, new_items: The site's rules.
     """
 
@@ -64,6 +65,7 @@ class Ranker:
     popularity: float = 1
     satisfaction: tuple[float, ...] = ()
     purpose: tuple[float, ...] = ()
+    crowding: np.ndarray | None = None
     caps: Caps | None = None
     new_items: NewItems | None = None
 
@@ -111,9 +113,13 @@ class Ranker:
 
     def parts(self, users: UserBatch) -> dict[str, Scores]:
         """The weighted parts of the raw score, by name."""
+        parts: dict[str, Scores | None] = {}
         if self.formula is not None:
-            return self.formula(self, users)
-        parts = {"model": self.model.score(users, self.view), "exposure": self.exposure(users)}
+            parts |= self.formula(self, users)
+        else:
+            parts |= {"model": self.model.score(users, self.view), "exposure": self.exposure(users)}
+        if self.crowding is not None:
+            parts["crowding"] = Scores.plain(users, torch.from_numpy(-self.crowding))
         return {name: part for name, part in parts.items() if part is not None}
 
     def exposure(self, users: UserBatch) -> Scores | None:

@@ -35,8 +35,8 @@ class Explanation:
 
     Attributes:
         score: As in the list.
-        parts: What it is the sum of: `model`, and wherever they count `item_item`, `exposure`, `satisfaction` and
-            `criteria`; or `fallback` alone.
+        parts: What it is the sum of: `model`, and wherever they count `item_item`, `exposure`, `satisfaction`,
+            `crowding` and `criteria`; or `fallback` alone.
         items: The user's items that add most, each with its `item_id`, `item_name` and `contribution`.
     """
 
@@ -55,8 +55,9 @@ class ServedModel:
 
     def ranker(self, name: str | None) -> Ranker:
         if name not in self._rankers:
-            allowed = read_arrays(self._stored.folder.list_file(name, "candidates.safetensors"))["items"]
-            self._rankers[name] = list_ranker(self._base, self._data, self._stored.job.for_list(name), allowed)
+            kept = read_arrays(self._stored.folder.list_file(name, "candidates.safetensors"))
+            job = self._stored.job.for_list(name)
+            self._rankers[name] = list_ranker(self._base, self._data, job, kept["items"], kept.get("crowding"))
         return self._rankers[name]
 
     @cached_property

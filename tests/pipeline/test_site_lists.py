@@ -26,6 +26,7 @@ JOB = {
     "named_lists": {
         "plain": {"require": {}, "max_per": {}, "new_item_slots": 0, "top_n": 300},
         "capped": {"new_item_slots": 0},
+        "spread": {"new_item_slots": 0, "spread": 1},
         "stouts": {"require": {"style": ["Stout", "Porter"]}, "max_per": {}, "rank_by": "aroma", "top_n": 4},
     },
     "similar.top_n": 5,
@@ -97,6 +98,23 @@ def test_a_named_list_has_its_own_rules_length_and_checks(result):
     assert_same_lists(longer[:4], stored)
     with pytest.raises(InputError, match="no list ales"):
         recommender.recommend(user, list_name="ales")
+
+
+def test_spread_gives_the_most_listed_items_places_to_others_and_the_figures_say_so(result):
+    plain, spread = (read(result.output, name) for name in ("capped", "spread"))
+    counts = [one.item_id.value_counts() for one in (plain, spread)]
+    assert counts[1][:10].sum() < 0.8 * counts[0][:10].sum() and len(counts[1]) > len(counts[0])
+    longer = Recommender.load(result.output).recommend(["u1", "u2"], 12, list_name="spread").to_pandas()
+    assert_same_lists(longer[longer["rank"] <= 10], spread[spread.user_id.isin(["u1", "u2"])])
+
+    figures, users = result.metrics["lists"]["named"]["spread"], spread.user_id.nunique()
+    most = figures["most_listed"][0]
+    assert most["lists"] == pytest.approx(counts[1].max() / users) and counts[1][most["item_id"]] == counts[1].max()
+    pairs = spread[PAIR].merge(spread[PAIR], on="item_id").query("user_id_x != user_id_y")
+    assert figures["exposure"]["overlap@10"] == pytest.approx(len(pairs) / (10 * users * (users - 1)))
+    dial = [point["ten_most_listed@10"] for point in result.metrics["validation"]["dials"]["spread"]]
+    assert dial[0] > dial[1] > dial[2]
+    assert "The most listed items" in next(Path(result.output).rglob("report.html")).read_text()
 
 
 def test_a_named_list_that_breaks_holds_the_whole_run_back(output, tmp_path):

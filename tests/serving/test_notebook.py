@@ -18,7 +18,7 @@ BLENDED = {"item_item.weight": 0.5, "train.learning_rate": 0.1}
 CASES = {
     "random": BLENDED | UNDATED,
     "by time": BLENDED,
-    "dialled": BLENDED | {"lists": {"popularity": 0.5, "criteria_weights": {"aroma": 2, "taste": 1}}},
+    "dialled": BLENDED | {"lists": {"popularity": 0.5, "spread": 0.5, "criteria_weights": {"aroma": 2, "taste": 1}}},
     "mean of neighbours": BLENDED | {"model": {"normalisation": "mean", "dislikes": True, "user_length": 2}},
     "ease": {"model.encoder": "ease"},
     "paper, fused": {"preset": "paper", "lists.fuse_weight": 1},

@@ -96,6 +96,7 @@ def _charts(metrics: Metrics) -> dict[str, Bars | Lines | None]:
             "{:.4f}",
         ),
         "exposure": along("popularity", "arp@20", {"NDCG@20": "ndcg@20"}, "mean number of ratings of a listed item"),
+        "spread": along("spread", "ten_most_listed@10", {"NDCG@20": "ndcg@20"}, "the ten most listed items' share"),
         "satisfaction": along(
             "satisfaction",
             "position",

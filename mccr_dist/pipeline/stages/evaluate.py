@@ -11,32 +11,43 @@ import numpy as np
 from mccr_dist.evaluation.validation import measure
 from mccr_dist.models.base import Dataset
 from mccr_dist.models.predicted_ratings import RatingModel, validation_errors
-from mccr_dist.models.rankers import plain_ranker, trending_likes, with_dials
+from mccr_dist.models.rankers import plain_ranker, spread_out, trending_likes, with_dials
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.stages.outcomes import tonights_outcomes
+from mccr_dist.ranking.crowding import crowding
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import OffsetScorer
 from mccr_dist.store.formats import write_manifest
 
 DIAL_USERS = 1000
+SPREADS, SPREAD_USERS = (0.5, 1), 500
 
 
 def evaluate(context: Context) -> None:
     started = time.perf_counter()
     graph, data, lists = context.graph, context.dataset("selected"), context.job.lists
-    ranker = with_dials(context.ranker("selected"), data, lists)
+    unspread = with_dials(context.ranker("selected"), data, lists)
+    ranker = spread_out(unspread, data, lists.spread)
     systems = {"model": ranker} | _baselines(ranker, data)
-    if ranker.popularity != 1 or any(ranker.satisfaction):
-        systems["without_dials"] = replace(ranker, popularity=1, satisfaction=())
-    named = {name: with_dials(ranker, data, context.job.for_list(name).lists) for name in context.job.named_lists}
+    if ranker.popularity != 1 or any(ranker.satisfaction) or lists.spread:
+        systems["without_dials"] = replace(ranker, popularity=1, satisfaction=(), crowding=None)
+    settings = {name: context.job.for_list(name).lists for name in context.job.named_lists}
+    named = {name: spread_out(with_dials(ranker, data, own), data, own.spread) for name, own in settings.items()}
     if ranker.weights.get("item_item") and not ranker.view:
         systems["without_item_item"] = ranker.without("item_item")
     positions = _dial_positions(ranker) if "final" in context.kept else {}
     dialled = {
-        (dial, position): with_dials(ranker, data, lists.model_copy(update={dial: position}))
+        (dial, position): replace(
+            with_dials(ranker, data, lists.model_copy(update={dial: position})), crowding=ranker.crowding
+        )
         for dial in positions
         for position in positions[dial]
     }
+    if positions:
+        positions["spread"] = (0, *SPREADS)
+        [found] = data.map(crowding, [SPREADS], unspread, graph, False, SPREAD_USERS)
+        for position, penalty in zip(positions["spread"], (None, *found), strict=True):
+            dialled["spread", position] = replace(ranker, crowding=penalty)
     rankers: dict[Any, Ranker] = {**systems, **dialled, **{(name,): one for name, one in named.items()}}
     ratings, limits = ranker.ratings, (context.job.evaluation.max_users, dict.fromkeys(dialled, DIAL_USERS))
     work: list[Callable[[], Any]] = [partial(measure, rankers, graph, data.map, *limits), dict]

@@ -12,12 +12,12 @@ import pyarrow.compute as pc
 
 from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore
-from mccr_dist.evaluation.bias import criterion_classes
+from mccr_dist.evaluation.bias import criterion_classes, most_listed
 from mccr_dist.evaluation.checks import list_faults
 from mccr_dist.evaluation.checks.accuracy import FIGURE
 from mccr_dist.evaluation.tally import ListTally
 from mccr_dist.evaluation.validation import measure
-from mccr_dist.models.rankers import list_ranker, with_dials
+from mccr_dist.models.rankers import list_ranker, spread_out, with_dials
 from mccr_dist.monitoring.events import UsersScored
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.filters import Filters, filters_of
@@ -54,8 +54,9 @@ def recommend(context: Context) -> None:
         run.remove(RECOMMEND.files, folder)
     for name, given in filters.items():
         allowed = given.candidates(context.graph)
-        write_arrays(run.list_file(name, "candidates.safetensors"), {"items": allowed})
         ruled = list_ranker(ranker, data, job.for_list(name), allowed)
+        crowding = {} if ruled.crowding is None else {"crowding": ruled.crowding}
+        write_arrays(run.list_file(name, "candidates.safetensors"), {"items": allowed} | crowding)
         writing = partial(_write_list, context, name, ruled, given)
         if name is None:
             manifests[name], final = context.engine.together(writing, partial(_measure_final, context, ranker))
@@ -113,6 +114,7 @@ def _write_list(context: Context, name: str | None, ranker: Ranker, given: Filte
         "denied": filters.denied(graph),
         "faults": dict(faults),
         "exposure": tally.figures(ratings),
+        "most_listed": most_listed(tally.top_ten, int(tally.lists), graph),
         **tally.bias_metrics(ratings, criteria),
         "attention": dict(zip(criteria, (attention / graph.info.users).tolist(), strict=False)),
         "criterion_factors": dict(zip(criteria, ranker.model.criterion_factors.tolist(), strict=False)),
@@ -121,6 +123,7 @@ def _write_list(context: Context, name: str | None, ranker: Ranker, given: Filte
 
 def _measure_final(context: Context, ranker: Ranker) -> dict[str, Any]:
     """The very ranker that makes the lists, given the training rows of some users and asked for the validation rows."""
+    ranker = spread_out(ranker, context.dataset("final"), context.job.lists.spread)
     rankers = {"model": ranker}
     if ranker.weights.get("item_item") and not ranker.view:
         rankers["without_item_item"] = ranker.without("item_item")

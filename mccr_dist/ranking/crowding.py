@@ -1,0 +1,64 @@
+"""Crowding: how many more lists an item is in than its share of the ratings warrants. `lists.spread` weights it.
+
+Lowering an item's score changes the lists, and so the crowding. The two are settled together, on a sample of users.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.snapshot import Snapshot
+from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.scorer import UserBatch
+
+USERS = 2000
+PLACES = 10
+"""Only the top of a list counts."""
+DEPTH = 100
+"""How many of a user's best items compete for those places."""
+SLOPE, SHARE_FLOOR = 2.4, 0.03
+_ROUNDS = 12
+
+
+def crowding(
+    spreads: Sequence[float], ranker: Ranker, graph: GraphStore, with_validation: bool, users: int = USERS
+) -> list[np.ndarray]:
+    """For each setting of `lists.spread`, what it takes off each item's score."""
+    scores, items = _rankings(ranker, graph, with_validation, users)
+    snapshot = Snapshot(graph, with_validation)
+    demand = snapshot.item_state().latest if snapshot.clock.dated else snapshot.degrees[:, -1]
+    due = demand * (PLACES / max(demand[ranker.candidates].sum(), 1e-30))
+    distinct, places = np.unique(items, return_inverse=True)
+    found = np.zeros((len(spreads), graph.info.items + 1), np.float32)  # the last is for the -1 that pads a list
+    for row, spread in zip(found, spreads, strict=True):
+        row[distinct] = settled(scores, places.reshape(items.shape), due[distinct], spread)
+    return [*found[:, :-1]]
+
+
+def settled(scores: np.ndarray, items: np.ndarray, due: np.ndarray, spread: float) -> np.ndarray:
+    """Each item's penalty, from some users' best `items` [users, n]. It follows the log of how far the share of their
+    lists that hold the item, under that very penalty, exceeds its `due` share."""
+    penalty, places = np.zeros(items.max(initial=-1) + 1, np.float32), min(PLACES, items.shape[1])
+    for turn in range(_ROUNDS if items.size else 0):
+        left = scores - penalty[items]
+        listed = (left >= np.partition(left, -places)[:, -places, None]) & np.isfinite(left)
+        shares = np.bincount(items[listed], minlength=len(penalty)) / len(items)
+        excess = np.log((shares + SHARE_FLOOR) / (due + SHARE_FLOOR)).clip(min=0)
+        penalty += (spread * SLOPE * excess - penalty) * 2 / (turn + 3)
+    return penalty
+
+
+def _rankings(ranker: Ranker, graph: GraphStore, with_validation: bool, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The best scores and items of the first users. They are in the order of their hashes, so they stand for all."""
+    depth = min(DEPTH, len(ranker.candidates))
+    parts = [(np.empty((0, depth), np.float32), np.empty((0, depth), np.int64))]
+    for index in range(graph.info.shards):
+        shard = graph.shard(index)
+        users = UserBatch.of(graph, index, with_validation, shard.of_users(np.arange(min(count, shard.users))))
+        for block in ranker.blocks(np.flatnonzero(~ranker.needs_fallback(users)), users):
+            parts.append(ranker.score(some := users[block]).top(depth, some.rated, ranker.candidates))
+        if (count := count - len(users)) <= 0:
+            break
+    scores, items = map(np.concatenate, zip(*parts, strict=True))
+    return scores, items
