@@ -97,6 +97,16 @@ class Snapshot:
             return self.degrees[:, views]
         return self.graph.timeline.decayed(self.moment, np.array(half_lives), np.array(views), run)
 
+    @property
+    def usual_count(self) -> float:
+        """The mean number of ratings of the item that a recent rating goes to."""
+
+        def mean() -> float:
+            counts = self.degrees[:, -1].astype(np.float64)
+            return float(np.average(counts, weights=self.item_state().recent + 1e-12 if self.clock.dated else counts))
+
+        return self.once("usual count", mean)
+
     def item_ages(self) -> np.ndarray:
         """The windows since each item's first rating; infinite where the ratings have no times to tell by."""
         if not self.clock.dated:

@@ -16,6 +16,9 @@ BLOCK_CELLS = 1 << 25
 # chance. A trained model's scores rise about twice as fast as that log.
 COUNT_SLOPE = 2
 COUNT_FLOOR = 50
+# Taste that is trained by time still favours the all-time favourites, by about this slope times the log of an item's
+# count plus a floor. The floor is a share of the usual count.
+FAVOURITE_SLOPE, FAVOURITE_FLOOR = 1.5, 0.5
 
 
 @dataclass(frozen=True)
@@ -125,7 +128,12 @@ class Ranker:
     def exposure(self, users: UserBatch) -> Scores | None:
         """The part that the popularity dial weights, if it counts."""
         if self.model.exposure is not None:
-            return self.model.exposure.score(users).times(self.popularity)
+            now = self.model.exposure.score(users).times(self.popularity)
+            if self.popularity == 1:
+                return now
+            favour = np.log1p(users.snapshot.degrees[:, -1] / (FAVOURITE_FLOOR * users.snapshot.usual_count))
+            offset = (self.popularity - 1) * FAVOURITE_SLOPE * torch.from_numpy(favour).float()
+            return combine(now, Scores.plain(users, offset))
         if self.popularity == 1:
             return None
         return Scores.plain(users, (self.popularity - 1) * COUNT_SLOPE * (floored_counts(users) / COUNT_FLOOR).log())

@@ -117,6 +117,11 @@ def test_spread_gives_the_most_listed_items_places_to_others_and_the_figures_say
     assert "The most listed items" in next(Path(result.output).rglob("report.html")).read_text()
 
 
+def test_the_listed_items_mean_count_falls_with_the_popularity_dial(result):
+    counts = [point["arp@20"] for point in result.metrics["validation"]["dials"]["popularity"]]
+    assert result.metrics["split"] == "time" and counts == sorted(counts) and counts[0] < 0.7 * counts[-1]
+
+
 def test_a_named_list_that_breaks_holds_the_whole_run_back(output, tmp_path):
     (tmp_path / "users.txt").write_text("u1\nu2\n")
     with pytest.raises(HeldBack, match="list_count:capped"):
