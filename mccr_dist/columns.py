@@ -16,6 +16,7 @@ FROM_FALLBACK = "fallback"
 FROM_SLOT = "new_item"
 SIMILAR_ITEM = "similar_item_id"
 BECAUSE = "because_item_id"
+REASON = "reason"
 
 
 def criterion_score(criterion: str) -> str:

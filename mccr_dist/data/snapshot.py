@@ -98,6 +98,11 @@ class Snapshot:
         return self.graph.timeline.decayed(self.moment, np.array(half_lives), np.array(views), run)
 
     @property
+    def overall_scale(self) -> tuple[float, float]:
+        scale = self.graph.info.summary["views"][self.graph.info.views[0]]
+        return scale["low"], scale["high"]
+
+    @property
     def usual_count(self) -> float:
         """The mean number of ratings of the item that a recent rating goes to."""
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from mccr_dist import columns
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.ranking.ranker import Lists, Ranker
-from mccr_dist.ranking.reasons import because
+from mccr_dist.ranking.reasons import KINDS, because, kinds
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.store.id_types import from_text, id_type
 
@@ -49,8 +49,10 @@ def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) ->
     table[columns.ITEM_NAME] = graph.items[columns.ITEM_NAME].take(listed)
     for view, values in zip(graph.info.views, ranker.predictions(users, lists.items), strict=False):
         table[columns.predicted(view)] = pa.array(values[rows, places])
-    reasons = because(ranker, users, lists)[rows, places]
-    return pa.table(table | {columns.BECAUSE: items.take(pa.array(reasons, mask=reasons < 0))})
+    named = because(ranker, users, lists)
+    table[columns.BECAUSE] = items.take(pa.array(found := named[rows, places], mask=found < 0))
+    table[columns.REASON] = pa.array(KINDS).take(kinds(users, lists, named)[rows, places])
+    return pa.table(table)
 
 
 def personal_table(ranker: Ranker, users: UserBatch, ids: pa.Array, n: int) -> tuple[pa.Table, Lists]:

@@ -30,7 +30,7 @@ def test_run_publishes_the_promised_files(mccr):
     criteria = ["score_aroma", "score_taste", "score_appearance"]
     predicted = ["predicted_overall", *(name.replace("score", "predicted") for name in criteria)]
     first = ["user_id", "item_id", "rank", "score", "source"]
-    assert lists.column_names == [*first, *criteria, "item_name", *predicted, "because_item_id"]
+    assert lists.column_names == [*first, *criteria, "item_name", *predicted, "because_item_id", "reason"]
     assert_valid_lists(lists.to_pandas(), pd.read_parquet("ratings.parquet"), 7)
 
     job = yaml.safe_load((RUN / "job.yaml").read_text())

@@ -59,9 +59,12 @@ def site(case, tmp_path):
 
 
 def assert_as_released(found, released, tolerance=TOLERANCE):
-    """A later release may add columns, and the first had a score per criterion where there is now a prediction."""
+    """A later release may add columns, and the first had a score per criterion where there is now a prediction.
+
+    Their reasons could name an item that the user had rated poorly.
+    """
     found = found if isinstance(found, pd.DataFrame) else found.to_pandas()
-    columns = [name for name in released if not name.startswith("score_")]
+    columns = [name for name in released if not name.startswith(("score_", "because_"))]
     assert_same_lists(found[columns], released[columns], tolerance)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import mccr_dist
 from mccr_dist import InputError, Recommender
-from mccr_dist.ranking.reasons import credit, score_parts
+from mccr_dist.ranking.reasons import KINDS, RELATED, credit, score_parts
 from mccr_dist.ranking.scorer import UserBatch
 from tests.helpers import PAIR, SMALL, UNDATED, VIEWS, assert_same_lists, lists_of, published, synthetic
 
@@ -44,13 +44,24 @@ def test_predict_and_explain_give_the_lists_own_figures(runs, case):
 
 
 @pytest.mark.parametrize("case", list(CASES)[:-1])
-def test_the_reason_is_the_like_that_adds_most_to_the_real_score(runs, case):
+def test_the_reason_is_the_related_favourite_that_adds_most_to_the_real_score(runs, case):
     recommender, lists = runs[case]
-    liked = FRAME[FRAME.overall >= 3].groupby("user_id").item_id.agg(set)
-    assert lists.because_item_id.notna().mean() > 0.9
+    means = FRAME.groupby("user_id").overall.transform("mean")
+    liked = FRAME[(FRAME.overall > 3) & (FRAME.overall >= means)].groupby("user_id").item_id.agg(set)
+    assert lists.because_item_id.notna().mean() > 0.5 and lists.reason.isin(KINDS).all()
+    assert lists.because_item_id.notna().equals(lists.reason == "liked_item")
+    vectors = None if case == "ease" else recommender.item_vectors().to_pandas().set_index("item_id").vector
+
+    def related(*items):
+        if vectors is None:
+            return True
+        one, other = vectors[list(items)]
+        return one @ other >= RELATED * np.linalg.norm(one) * np.linalg.norm(other)
+
     for row in lists.dropna(subset="because_item_id")[::60].itertuples():
         named = [one["item_id"] for one in recommender.explain(row.user_id, row.item_id, n=50).items]
-        assert row.because_item_id == next(item for item in named if item in liked[row.user_id])
+        fitting = (item for item in named if item in liked[row.user_id] and related(item, row.item_id))
+        assert row.because_item_id == next(fitting)
 
     run = recommender._source.run
     ranker, users = run.model.ranker(None), UserBatch.of(run.stored.graph, 0, True)
