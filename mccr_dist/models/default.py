@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from mccr_dist.models.base import Dataset, Model
+from mccr_dist.models.dislikes import away_from_dislikes
 from mccr_dist.models.item_item.blending import beside_model, sharpened
 from mccr_dist.models.item_item.component import ItemItemModel
 from mccr_dist.models.predicted_ratings import PredictedRatings
@@ -11,7 +12,10 @@ from mccr_dist.models.trending import Trending, TrendingSettings
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import Scores, UserBatch
 
-DATED_BLENDS = [{"model": own, "item_item": weight} for own in (0.7, 0.35, 1.0) for weight in (0.5, 0, 1, 2)]
+DISLIKES = 1.0
+DATED_BLENDS = [
+    {"model": own, "item_item": weight, "dislikes": DISLIKES} for own in (0.7, 0.35, 1.0) for weight in (0.5, 0, 1, 2)
+]
 UNDATED_BLENDS = [{"model": 1.0, "item_item": weight} for weight in (0.75, 0, 0.3, 2)]
 SHARPENED_BLEND = {"model": 1.0, "item_item": 0.5, "sharpening": 1.7}
 
@@ -31,6 +35,9 @@ class Default(Recipe):
     def parts(self, ranker: Ranker, users: UserBatch) -> dict[str, Scores]:
         taste = ranker.model.score(users, ranker.view)
         parts = {"model": taste.times(ranker.weights["model"])}
+        if ranker.weights.get("dislikes") and not ranker.view:
+            away = users.latest((away_from_dislikes, ranker.model), lambda: away_from_dislikes(users, taste))
+            parts["dislikes"] = away.times(ranker.weights["dislikes"])
         if (exposure := ranker.exposure(users)) is not None:
             parts["exposure"] = exposure
         if ranker.weights["item_item"] and not ranker.view:
@@ -46,7 +53,8 @@ class Default(Recipe):
         blends = [earlier] if "item_item" in kept else blends
         if (given := self.job.item_item.weight if self.job.item_item.enabled else 0) is None:
             return blends
-        return [{"model": own, "item_item": given} for own in dict.fromkeys(blend["model"] for blend in blends)]
+        fixed = {blend["model"]: blend | {"item_item": given} for blend in blends}
+        return [{name: weight for name, weight in blend.items() if name != "sharpening"} for blend in fixed.values()]
 
     def blended(self, ranker: Ranker, blend: Blend, data: Dataset) -> Ranker:
         ranker = replace(ranker, weights=blend)

@@ -233,9 +233,12 @@ def combine(*parts: Scores) -> Scores:
     offsets, heads = present("offset"), sorted(present("head"), key=lambda head: -head.shape[1])
     for narrower in heads[1:]:
         heads[0] = heads[0] + functional.pad(narrower, (0, heads[0].shape[1] - narrower.shape[1]))
-    factored = [part for part in parts if part.users.shape[1]] or parts[:1]
-    users = torch.cat([part.users.to(device) for part in factored], dim=1)
-    items = _side_by_side([part.items for part in factored], device)
+    factored: dict[int, tuple[Tensor, Tensor]] = {}  # parts with the same table of items share its columns
+    for part in [part for part in parts if part.users.shape[1]] or parts[:1]:
+        own, earlier = part.users.to(device), factored.get(id(part.items))
+        factored[id(part.items)] = own if earlier is None else earlier[0] + own, part.items
+    users = torch.cat([own for own, _ in factored.values()], dim=1)
+    items = _side_by_side([table for _, table in factored.values()], device)
     offset, head = torch.stack(offsets).sum(0) if offsets else None, heads[0] if heads else None
     sparse = [part.sparse for part in parts if part.sparse is not None]
     return Scores(users, items, offset, head, sum(sparse[1:], sparse[0]) if sparse else None)

@@ -36,7 +36,7 @@ class Explanation:
     Attributes:
         score: As in the list.
         parts: What it is the sum of: `model`, and wherever they count `item_item`, `exposure`, `satisfaction`,
-            `crowding` and `criteria`; or `fallback` alone.
+            `dislikes`, `crowding` and `criteria`; or `fallback` alone.
         items: The user's items that add most, each with its `item_id`, `item_name` and `contribution`.
     """
 

@@ -122,6 +122,18 @@ def test_the_listed_items_mean_count_falls_with_the_popularity_dial(result):
     assert result.metrics["split"] == "time" and counts == sorted(counts) and counts[0] < 0.7 * counts[-1]
 
 
+def test_a_dislike_lowers_the_items_that_are_like_it(result):
+    recommender = Recommender.load(result.output)
+    items = ITEMS[ITEMS.item_id.isin(FRAME.item_id) & (ITEMS["style"] == ITEMS["style"].mode()[0])].item_id
+    high, low = (
+        recommender.recommend_for(dict.fromkeys(items[:3], value), 20, list_name="plain").to_pandas().item_id
+        for value in (5, 1)
+    )
+    assert low.isin(items).sum() < high.isin(items).sum() and low.isin(high).mean() < 0.65
+    worst = FRAME.loc[FRAME.overall.idxmin()]
+    assert recommender.explain(worst.user_id, worst.item_id).parts["dislikes"] < 0
+
+
 def test_a_named_list_that_breaks_holds_the_whole_run_back(output, tmp_path):
     (tmp_path / "users.txt").write_text("u1\nu2\n")
     with pytest.raises(HeldBack, match="list_count:capped"):
