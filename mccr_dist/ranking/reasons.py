@@ -50,7 +50,7 @@ def credit(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
 
 
 def because(ranker: Ranker, users: UserBatch, lists: Lists) -> np.ndarray:
-    """[users, n]: of the favourites that are related to each listed item, the one that adds most to its score, or -1."""
+    """[users, n]: the related favourite that adds most to each listed item's score, or -1."""
     found, vectors = np.full(lists.items.shape, -1), ranker.model.item_vectors
     if (key := (because, ranker.model)) not in users.memo:
         vectors = torch.zeros(users.rated.shape[1], 0) if vectors is None else vectors
