@@ -14,6 +14,7 @@ from mccr_dist.config.data import Threshold
 from mccr_dist.data import splits, views
 from mccr_dist.data.catalogue import categories_of
 from mccr_dist.data.item_timeline import ItemState, Timeline
+from mccr_dist.data.newcomers import Intake, pushed_items
 from mccr_dist.data.shards import GraphInfo
 from mccr_dist.data.timeline import Clock
 from mccr_dist.errors import InputError
@@ -73,7 +74,7 @@ def prepare(context: Context) -> None:
     written = list(engine.scan(tasks.write_shard, shards, *shared, len(firsts) - 1))
     users, roles = [one.users for one in written], [one.roles for one in written]
     distribution = np.sum([one.distribution_sum for one in written], axis=0)
-    degrees = _write_timeline(context, written, split, firsts, len(cuts))
+    degrees, uncounted = _write_timeline(context, written, split, firsts, len(cuts))
     _require_likes(degrees[:, :, 0].sum(1), cuts[columns.OVERALL])
     context.graph.write_items(items, *degrees)
     summary["warnings"] += split.warnings
@@ -82,6 +83,7 @@ def prepare(context: Context) -> None:
         "split": splitter.settings.kind,
         "times": split.times,
         "import_hours": [*map(int, splitter.imports)],
+        "pushed_items": pushed_items(items, uncounted),
         "below_minimum": counted.ratings - pruned.ratings,
         "ratings": pruned.ratings,
         "users": sum(users),
@@ -171,19 +173,24 @@ def _block_starts(counts: np.ndarray, items: int) -> np.ndarray:
 
 def _write_timeline(
     context: Context, written: list[tasks.ShardWritten], split: _Split, firsts: np.ndarray, view_count: int
-) -> np.ndarray:
-    """Turn the shards' ratings around, into blocks of items. Returns the degrees at the validation cut and now."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Turn the shards' ratings around, into blocks of items.
+
+    Returns the degrees at the validation cut and now, and how many of each item's recent ratings were not counted.
+    """
     elapsed = np.append(0, np.cumsum(np.sum([one.periods for one in written], axis=0))).astype(float)
     clock, sampled = Clock(np.arange(2), elapsed, 1), 0
     if split.ends is not None:
         cut = int(np.searchsorted(split.ends, split.splitter.cut_time, "right"))
         clock, sampled = Clock(split.ends, elapsed, cut), max(int(np.count_nonzero(split.counts)), 1)
-    shared = (context.run, [one.staged for one in written], firsts, view_count, clock, sampled)
+    intake = Intake.of(clock, np.sum([one.newcomers for one in written], axis=0))
+    shared = (context.run, [one.staged for one in written], firsts, view_count, clock, sampled, intake)
     blocks = context.engine.map(tasks.write_block, range(len(firsts) - 1), *shared)
-    at_cut, now = (ItemState.joined([*states]) for states in zip(*blocks, strict=True))
+    *states, degrees, uncounted = zip(*blocks, strict=True)
+    at_cut, now = (ItemState.joined([*parts]) for parts in states)
     if sampled:
         Timeline(context.graph.folder, int(firsts[-1])).write(clock, firsts, at_cut, now)
-    return np.stack([at_cut.counts, now.counts])
+    return np.concatenate(degrees, axis=1), np.concatenate(uncounted)
 
 
 def _read_and_clean(

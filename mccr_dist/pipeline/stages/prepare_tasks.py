@@ -15,6 +15,7 @@ from mccr_dist.data import splits, views
 from mccr_dist.data.features import History
 from mccr_dist.data.ids import encode, hash_ids, shard_of
 from mccr_dist.data.item_timeline import POINTS, SAMPLE_ITEMS, Block, ItemState, Timeline
+from mccr_dist.data.newcomers import Intake, by_newcomers
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.splits import GIVEN, TRAINING, UNUSED, USER_HASH, VALIDATION, Splitter
 from mccr_dist.data.timeline import Clock
@@ -196,7 +197,10 @@ def _training_counts(
 
 @dataclass(frozen=True)
 class ShardWritten:
-    """`staged` holds the shard's ratings in the order of their items, and `periods` counts them by period."""
+    """`staged` holds the shard's ratings in the order of their items, and `periods` counts them by period.
+
+    `newcomers` counts those whose account had no past.
+    """
 
     users: int
     roles: np.ndarray
@@ -204,6 +208,7 @@ class ShardWritten:
     staged: Staged
     periods: np.ndarray
     judges: int
+    newcomers: np.ndarray
 
 
 def write_shard(
@@ -243,30 +248,53 @@ def write_shard(
     used = np.flatnonzero(role != UNUSED)
     points = np.rint(POINTS * np.nan_to_num((values[:, 0] - overall.low) / span, nan=0.5)).astype(np.int8)
     rows = pa.table({_ITEM: item, "period": period, "masks": shard.masks, "points": points}).take(used)
+    new = np.zeros(len(used), bool) if ends is None else by_newcomers(user[used], period[used], len(ends))
+    rows = rows.append_column("new", pa.array(new))
     staged = _stage(run, f"scratch/items-{index:05}.parquet", rows, _ITEM, max(len(rows) // blocks, _GROUP_ROWS // 16))
     roles = np.bincount(role, minlength=3)[[TRAINING, VALIDATION, UNUSED]]
     periods = np.bincount(period[used], minlength=2 if ends is None else len(ends))
     judges = np.count_nonzero(shard.truth(len(items)).getnnz(axis=1))
-    return ShardWritten(len(ids), roles, shard.distribution.sum(0, dtype=np.float64), staged, periods, int(judges))
+    newcomers = np.bincount(period[used[new]], minlength=len(periods))
+    return ShardWritten(
+        len(ids), roles, shard.distribution.sum(0, dtype=np.float64), staged, periods, int(judges), newcomers
+    )
 
 
 def write_block(
-    index: int, run: RunFolder, staged: list[Staged], firsts: np.ndarray, view_count: int, clock: Clock, sampled: int
-) -> list[ItemState]:
-    """Write a block of the timeline, and return its items' states at the validation cut and now.
+    index: int,
+    run: RunFolder,
+    staged: list[Staged],
+    firsts: np.ndarray,
+    view_count: int,
+    clock: Clock,
+    sampled: int,
+    intake: Intake,
+) -> tuple[ItemState, ItemState, np.ndarray, np.ndarray]:
+    """Write a block of the timeline, which leaves out any rush of newcomers.
+
+    Returns its items' states at the validation cut and now, their degrees [2, items, views + 1] at those moments,
+    and how many of their ratings in the last two windows were left out.
 
     `sampled` is the number of items that training draws among. Ratings without times have a `clock` that tells only
     the validation rows from the others, and no timeline to write.
     """
     first, stop = firsts[index : index + 2].tolist()
     rows = _read_staged(run, staged, _ITEM, range(first, stop), lambda items: items)
-    item, period, masks, points = (column.to_numpy() for column in rows.columns)
+    item, period, masks, points, new = (column.to_numpy() for column in rows.columns)
+    item, size, early = item - first, stop - first, period < clock.cut
+    degrees = [views.degrees(item[some], masks[some], size, view_count) for some in (early, slice(None))]
+    rushed = np.zeros(len(item), bool)
+    if sampled:
+        rushed = intake.in_a_rush(item, period, new, points.astype(np.int64) << 12 | masks.view(np.int64) & 0xFFF)
+    uncounted = np.bincount(item[rushed][clock.ages(len(clock.ends))[period[rushed]] < 2], minlength=size)
+    item, period, masks, points = (column[~rushed] for column in (item, period, masks, points))
     counts = np.column_stack([*(views.in_view(masks, view) for view in range(view_count)), np.ones(len(item), bool)])
-    block = Block.of(clock, stop - first, item - first, period, counts, points)
+    block = Block.of(clock, size, item, period, counts, points)
     if sampled:
         block = block.with_samples(clock, sampled, index) if sampled > SAMPLE_ITEMS else block
         Timeline(run / "graph", int(firsts[-1])).write_block(index, block)
-    return [block.state(clock, clock.now(with_validation)) for with_validation in (False, True)]
+    at_cut, now = (block.state(clock, clock.now(with_validation)) for with_validation in (False, True))
+    return at_cut, now, np.stack(degrees), uncounted
 
 
 def merge_item_counts(tables: list[pa.Table]) -> pa.Table:
