@@ -13,8 +13,8 @@ from mccr_dist.data.views import in_view
 MOST_RATINGS = 1 << 23
 """Shards are read until they have this many ratings. Their users stand for all."""
 LARGEST_BASKET = 4096
-SIZE_POWER, SHRINKAGE = 0.25, 3
-RUN_LENGTH, RUN_WEIGHT = 8, 0.7
+SIZE_POWER, SHRINKAGE = 0.25, 8
+RUN_LENGTH, RUN_WEIGHT = 8, 0.35
 _BLOCK_CELLS = 1 << 23
 
 

@@ -298,10 +298,6 @@ class Scorer(ABC):
         """
         return None
 
-    def neighbours(self, items: np.ndarray) -> scipy.sparse.csr_matrix | None:
-        """[some items, all items]: what a like of each adds to the others, if the model has such weights."""
-        return None
-
     def link(self, raw: Tensor, view: int = 0) -> Tensor:
         """The scores to publish, as a rising function of the raw ones."""
         return raw

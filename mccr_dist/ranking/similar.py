@@ -16,8 +16,9 @@ from mccr_dist.ranking.list_tables import item_ids
 from mccr_dist.ranking.ranker import BLOCK_USERS, Ranker
 from mccr_dist.ranking.scorer import Scores
 
-VECTOR_WEIGHT = 0.04
-"""An item with few likes has small cosines of likes, so there the vectors decide, and with them the catalogue."""
+VECTOR_WEIGHT = 0.02
+CATALOGUE_WEIGHT = 0.5
+"""Where the vectors draw on categories, they gain this weight over the square of one more than an item's likes."""
 
 
 def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) -> pa.Table:
@@ -37,7 +38,9 @@ def similar_table(graph: GraphStore, ranker: Ranker, items: np.ndarray, n: int) 
         itself = scipy.sparse.csr_matrix(
             (np.ones(len(block), "f4"), block, np.arange(len(block) + 1)), (len(block), len(ids))
         )
-        alike = Scores(VECTOR_WEIGHT * vectors[torch.tensor(block)], vectors, sparse=together.cosines(block))
+        weights = VECTOR_WEIGHT + CATALOGUE_WEIGHT * bool(graph.info.categories) / (1.0 + now.degrees[block, :1]) ** 2
+        own = torch.from_numpy(weights).float() * vectors[torch.tensor(block)]
+        alike = Scores(own, vectors, sparse=together.cosines(block))
         scores, found = alike.top(n, itself, ranker.candidates)
         rows, places = np.nonzero(found >= 0)
         table = {columns.ITEM: ids.take(block[rows]), SIMILAR_ITEM: ids.take(found[rows, places])}

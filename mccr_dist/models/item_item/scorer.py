@@ -65,11 +65,6 @@ class ItemItem(Scorer):
             return kernels.credit(*likes, *self._csr, items)
         return self._on_device.credit(*likes, items)
 
-    def neighbours(self, items: np.ndarray) -> scipy.sparse.csr_matrix:
-        size, starts = self.weights.shape[0], np.arange(len(items) + 1)
-        inside = scipy.sparse.csr_matrix((items < size, np.minimum(items, size - 1), starts), (len(items), size), "f4")
-        return inside @ self.weights
-
     def moved(self, places: np.ndarray) -> "ItemItem":
         """The same with item i at index `places[i]`. One whose place is -1 is dropped."""
         places = places[: self.weights.shape[0]]
