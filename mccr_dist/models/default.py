@@ -12,7 +12,7 @@ from mccr_dist.models.trending import Trending, TrendingSettings
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import Scores, UserBatch
 
-DISLIKES = 1.0
+DISLIKES = 1.5
 DATED_BLENDS = [
     {"model": own, "item_item": weight, "dislikes": DISLIKES} for own in (0.7, 0.35, 1.0) for weight in (0.5, 0, 1, 2)
 ]

@@ -11,16 +11,16 @@ from mccr_dist.ranking.scorer import Scores, UserBatch
 def away_from_dislikes(users: UserBatch, taste: Scores) -> Scores:
     """Minus the directions of each user's disliked items, on the scale of their `taste`.
 
-    A dislike counts by how far it is below the middle of the scale. The sum is divided by the root of the user's
-    number of ratings, as the model's own is.
+    A rating in the lowest tenth of the scale counts in full. Milder ones count far less, since users go on to try much
+    of the same after those. The sum is divided by the user's number of ratings.
     """
     shard, (offsets, ratings), (low, high) = users.shard, users.ratings(), users.snapshot.overall_scale
     assert shard.values is not None
     visible = shard.visible(users.with_validation)[ratings]
     owners = np.repeat(np.arange(len(users)), np.diff(offsets))
-    depths = (1 - 2 * (shard.values[ratings, 0] - low) / (high - low or np.nan)).clip(max=1)
+    depths = ((0.5 - (shard.values[ratings, 0] - low) / (high - low or np.nan)) / 0.4).clip(max=1)
     chosen = np.flatnonzero(visible & ~in_view(shard.masks[ratings], 0) & (depths > 0))
-    weights = depths[chosen] / np.sqrt(np.bincount(owners, visible)[owners[chosen]])
+    weights = depths[chosen] ** 4 / np.bincount(owners, visible)[owners[chosen]]
     arrays = owners[chosen], shard.item[ratings[chosen]].astype(np.int64), weights.astype(np.float32)
     rows, items, shares = (torch.from_numpy(one).to(taste.items.device) for one in arrays)
     directions = functional.normalize(functional.embedding(items, taste.items)) * shares[:, None]

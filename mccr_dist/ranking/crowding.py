@@ -17,7 +17,7 @@ PLACES = 10
 """Only the top of a list counts."""
 DEPTH = 100
 """How many of a user's best items compete for those places."""
-SLOPE, SHARE_FLOOR = 2.4, 0.03
+SLOPE, SHARE_FLOOR = 2.3, 0.03
 _ROUNDS = 12
 
 

@@ -15,7 +15,7 @@ RELATED = 0.2
 KINDS = ("liked_item", "new", "trending", "popular", "taste")
 _LIKED_ITEM, _NEW, _TRENDING, _POPULAR, _TASTE = range(len(KINDS))
 # A trending item has some recent ratings, and a larger share of those than of all.
-_LEAST_RECENT, _RISE = 3, 1.5
+_LEAST_RECENT, _RISE = 3, 2
 
 
 def score_parts(ranker: Ranker, users: UserBatch, items: np.ndarray) -> dict[str, np.ndarray]:
@@ -76,8 +76,8 @@ def _item_kinds(snapshot: Snapshot) -> np.ndarray:
     counts = snapshot.degrees[:, -1]
     found = np.where(counts >= snapshot.usual_count, _POPULAR, _TASTE).astype(np.int8)
     if snapshot.clock.dated:
-        recent = snapshot.item_state().recent
-        found[(recent >= _LEAST_RECENT) & (recent / recent.sum() > _RISE * counts / counts.sum())] = _TRENDING
+        recent = snapshot.item_state().latest
+        found[(recent >= _LEAST_RECENT) & (recent * counts.sum() > _RISE * counts * recent.sum())] = _TRENDING
         found[snapshot.item_ages() < 1] = _NEW
     return found
 
