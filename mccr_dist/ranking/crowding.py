@@ -10,6 +10,7 @@ import numpy as np
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.ranking.ranker import Ranker
+from mccr_dist.ranking.rules import Caps
 from mccr_dist.ranking.scorer import UserBatch
 
 USERS = 2000
@@ -29,23 +30,19 @@ def crowding(
     snapshot = Snapshot(graph, with_validation)
     demand = snapshot.item_state().latest if snapshot.clock.dated else snapshot.degrees[:, -1]
     due = demand * (PLACES / max(demand[ranker.candidates].sum(), 1e-30))
-    distinct, places = np.unique(items, return_inverse=True)
-    found = np.zeros((len(spreads), graph.info.items + 1), np.float32)  # the last is for the -1 that pads a list
-    for row, spread in zip(found, spreads, strict=True):
-        row[distinct] = settled(scores, places.reshape(items.shape), due[distinct], spread)
-    return [*found[:, :-1]]
+    return [_settled(scores, items, due, spread, ranker.caps) for spread in spreads]
 
 
-def settled(scores: np.ndarray, items: np.ndarray, due: np.ndarray, spread: float) -> np.ndarray:
+def _settled(scores: np.ndarray, items: np.ndarray, due: np.ndarray, spread: float, caps: Caps | None) -> np.ndarray:
     """Each item's penalty, from some users' best `items` [users, n]. It follows the log of how far the share of their
     lists that hold the item, under that very penalty, exceeds its `due` share."""
-    penalty, places = np.zeros(items.max(initial=-1) + 1, np.float32), min(PLACES, items.shape[1])
-    for turn in range(_ROUNDS if items.size else 0):
-        left = scores - penalty[items]
-        listed = (left >= np.partition(left, -places)[:, -places, None]) & np.isfinite(left)
-        shares = np.bincount(items[listed], minlength=len(penalty)) / len(items)
-        excess = np.log((shares + SHARE_FLOOR) / (due + SHARE_FLOOR)).clip(min=0)
-        penalty += (spread * SLOPE * excess - penalty) * 2 / (turn + 3)
+    penalty, met = np.zeros(len(due), np.float32), np.unique(items[items >= 0])
+    for turn in range(_ROUNDS if len(met) else 0):
+        ranked = np.take_along_axis(items, np.argsort(penalty[items] - scores, axis=1), 1)
+        listed = ranked[:, :PLACES] if caps is None else caps.first(ranked, PLACES)
+        shares = np.bincount(listed[listed >= 0], minlength=len(due))[met] / len(items)
+        excess = np.log((shares + SHARE_FLOOR) / (due[met] + SHARE_FLOOR)).clip(min=0)
+        penalty[met] += (spread * SLOPE * excess - penalty[met]) * 2 / (turn + 3)
     return penalty
 
 

@@ -57,6 +57,11 @@ class Caps:
         np.minimum.at(places, members.row, self.limits[members.col])
         return classes, np.append(0, np.cumsum(places))
 
+    def first(self, ranked: np.ndarray, n: int) -> np.ndarray:
+        """Each user's first `n` of the `ranked` items [users, k] that keep within the caps, padded with -1."""
+        groups = self.groups.indptr, self.groups.indices, self.limits
+        return _take_within(np.zeros(ranked.shape, np.float32), ranked, ranked[:, :0].copy(), *groups, n)[1]
+
     def broken(self, lists: np.ndarray) -> np.ndarray:
         """Whether each list [users, n] exceeds a cap."""
         users, places = np.nonzero(lists >= 0)
