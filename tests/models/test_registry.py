@@ -25,7 +25,7 @@ CASES = {name: {"model.encoder": name} for name in MODELS} | {
     "paper": {"preset": "paper"},
     "debiased": {"preset": "debiased"},
     "by time": {"split.kind": "time", "lists.satisfaction": 1},
-    "less popular": {"lists.popularity": 0.5, "item_item.weight": 0.5},
+    "less popular": {"lists.popularity": 0.5, "lists.spread": 0.5, "item_item.weight": 0.5},
     "with rules": {
         "items": synthesize_catalogue(40, 30, 3),
         "lists": {"max_per": {"style": 10}},
