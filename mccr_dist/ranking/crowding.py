@@ -18,7 +18,7 @@ PLACES = 10
 """Only the top of a list counts."""
 DEPTH = 100
 """How many of a user's best items compete for those places."""
-SLOPE, SHARE_FLOOR = 2.3, 0.03
+SLOPE, SHARE_FLOOR = 1.5, 0.03
 _ROUNDS = 12
 
 
@@ -35,13 +35,13 @@ def crowding(
 
 def _settled(scores: np.ndarray, items: np.ndarray, due: np.ndarray, spread: float, caps: Caps | None) -> np.ndarray:
     """Each item's penalty, from some users' best `items` [users, n]. It follows the log of how far the share of their
-    lists that hold the item, under that very penalty, exceeds its `due` share."""
+    lists that hold the item, under that very penalty, exceeds its `due` share. Less is due as the dial rises."""
     penalty, met = np.zeros(len(due), np.float32), np.unique(items[items >= 0])
     for turn in range(_ROUNDS if len(met) else 0):
         ranked = np.take_along_axis(items, np.argsort(penalty[items] - scores, axis=1), 1)
         listed = ranked[:, :PLACES] if caps is None else caps.first(ranked, PLACES)
         shares = np.bincount(listed[listed >= 0], minlength=len(due))[met] / len(items)
-        excess = np.log((shares + SHARE_FLOOR) / (due[met] + SHARE_FLOOR)).clip(min=0)
+        excess = np.log((shares + SHARE_FLOOR) / ((1 - spread) * due[met] + SHARE_FLOOR)).clip(min=0)
         penalty[met] += (spread * SLOPE * excess - penalty[met]) * 2 / (turn + 3)
     return penalty
 
