@@ -44,7 +44,8 @@ def test_run_publishes_the_promised_files(mccr):
 
     files = [path for path in RUN.rglob("*") if path.is_file() and not path.name.startswith(".")]
     assert {path.suffix for path in files} <= {".json", ".yaml", ".html", ".parquet", ".safetensors"}
-    assert all(read_json(path)["format"] == 1 for path in files if path.suffix == ".json")
+    formats = {str(path.relative_to(RUN)): read_json(path)["format"] for path in files if path.suffix == ".json"}
+    assert formats.pop("model/manifest.json") == 2 and set(formats.values()) == {1}
 
 
 def test_the_stages_one_by_one_give_the_lists_of_a_whole_run(mccr):
