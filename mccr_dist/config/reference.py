@@ -27,8 +27,8 @@ _RESEARCH_NOTE = """\
 These change the model, its loss and its sampling, and are for [experiments](experiments.md). A nightly job needs
 none of them. The `model` keys are MCCR's; [architecture](architecture.md#models) lists those of the other models."""
 COMMON = """input.uri items.uri output top_n workers engine address device run_id preset input.criteria graph.thresholds
-    split.kind lists.popularity lists.satisfaction lists.rank_by lists.allow_items lists.deny_items lists.users
-    train.warm_start retention.keep_runs
+    split.kind lists.popularity lists.satisfaction lists.spread lists.rank_by lists.allow_items lists.deny_items
+    lists.users train.warm_start retention.keep_runs
     storage.endpoint_url monitoring.pushgateway""".split()  # noqa: SIM905
 RESEARCH = (
     "model",

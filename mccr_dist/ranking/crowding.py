@@ -18,7 +18,7 @@ PLACES = 10
 """Only the top of a list counts."""
 DEPTH = 100
 """How many of a user's best items compete for those places."""
-SLOPE, SHARE_FLOOR = 1.5, 0.03
+SLOPE, SHARE_FLOOR = 2.1, 0.25
 _ROUNDS = 12
 
 
