@@ -36,7 +36,7 @@ demo: $(INSTALLED)
 	$(BIN)/mccr demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not services and not faults"
+	$(BIN)/pytest -m "not services and not faults" --numprocesses 2 --dist loadfile
 
 test-services: $(INSTALLED)
 	tests/services/fetch.sh
