@@ -62,7 +62,7 @@ def test_nothing_overflows(page):
 
 
 def test_every_chart_is_drawn_legibly_and_explained(page):
-    assert len(page["charts"]) == 9
+    assert len(page["charts"]) == 10
     for chart in page["charts"]:
         assert chart["widest"] > 40 and chart["lettering"] >= 11 and len(chart["caption"].split()) > 8
 

@@ -29,7 +29,8 @@ def test_the_report_shows_the_runs_own_figures(hostile_run):
     page, metrics = page_of(result), result.metrics
     assert charts_of(page) == [
         *("Beside the baselines", "Validation during training"),
-        *("Accuracy against popularity", "Will try against will enjoy", "Popular items", "Criterion amplification"),
+        *("Accuracy against popularity", "Will try against will enjoy", "Accuracy against sameness"),
+        *("Popular items", "Criterion amplification"),
         *("Loss", "Attention over the criteria", "Time by stage"),
     ]
     text = text_of(page)
