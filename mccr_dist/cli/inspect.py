@@ -11,6 +11,8 @@ import typer
 from mccr_dist.cli.options import Items
 from mccr_dist.errors import InputError
 
+_MANY_REPEATS = 0.1
+
 
 def inspect(
     uri: Annotated[str | None, typer.Argument(metavar="[URI]", help="A file, folder or glob of ratings.")] = None,
@@ -40,8 +42,14 @@ def inspect(
     sheet, reading, starter = None, job.input, None
     if job.items.uri:
         sheet, reading = open_catalogue(Location.of(job.items.uri, job.storage), plan_read(files, job.input))
-    ratings = read_ratings(files, reading, needs_time=job.split.kind in ("time", "last"), check=False)
+    events = list_inputs(Location.of(job.input.events.uri, job.storage)) if job.input.events.uri else []
+    ratings = read_ratings(files, reading, needs_time=job.split.kind in ("time", "last"), check=False, events=events)
     summary = ratings.summary(read_item_names(job.input, job.storage, ratings.plan))
+    if summary["repeat_share"] >= _MANY_REPEATS and not job.lists.repeats:
+        summary["warnings"].append(
+            f"{summary['repeat_share']:.0%} of the rows are repeats, and no list holds what its user already has. "
+            "If users should be offered those again, set lists.repeats to true."
+        )
     try:
         if sheet:
             from mccr_dist.cli.inspect_items import with_catalogue
@@ -106,6 +114,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
                 if columns["time"]
                 else "none",
             ),
+            *[("Repeats", f"{summary['repeat_share']:.1%} of the rows")] * (summary["repeat_share"] >= 0.001),
             *(("Not read", f"{name}: {reason}") for name, reason in summary["ignored"].items()),
         ]
     )
@@ -126,6 +135,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
             for view, scale in summary["scales"].items()
         ]
     )
+    if "kinds" in summary:
+        yield from _kind_lines(summary["kinds"], summary["overlap"])
     if "catalogue" in summary:
         yield from _catalogue_lines(summary["catalogue"], summary["items"])
     if summary["rejected"] or summary["warnings"]:
@@ -136,6 +147,17 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         yield f"... and {more:,} more"
     for warning in summary["warnings"]:
         yield f"Warning: {warning}"
+
+
+def _kind_lines(kinds: dict[str, dict[str, int]], overlap: dict[str, dict[str, int]]) -> Iterator[str]:
+    yield ""
+    yield from _aligned(
+        [("Kind", "Rows", "Users", "Items")]
+        + [(repr(kind[:60]), *(f"{count:,}" for count in counts.values())) for kind, counts in kinds.items()]
+    )
+    for side, found in overlap.items():
+        if found["ratings"]:
+            yield f"{found['both']:,} of the {found['ratings']:,} {side} with ratings have events too."
 
 
 def _catalogue_lines(found: dict[str, Any], rated: int) -> Iterator[str]:

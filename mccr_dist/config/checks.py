@@ -21,7 +21,7 @@ class CheckSettings(Section):
     """The final model's NDCG@20 on the validation rows, which it has seen, is at least this times the selected
     model's, less the sampling noise."""
     max_input_shrink: float | None = Field(default=0.2, ge=0, le=1)
-    """The ratings, the users and the items are each at most this share fewer than the published run's."""
+    """The ratings, users, items and each kind of event are at most this share fewer than the published run's."""
     max_input_growth: float | None = Field(default=0.5, ge=0)
     """The added ratings that are older than the published run's newest are at most this share of its ratings, or at
     most 500. It is compounded for each night that was held back."""

@@ -1,6 +1,7 @@
 """The job file's `input` section: where the ratings are, and whatever about them cannot be recognised."""
 
 import codecs
+import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
@@ -30,9 +31,22 @@ class ColumnSettings(Section):
     item_name: Column | None = None
     """The column of item names, or `none`."""
     event: Annotated[Column | None, Earlier(None)] = None
-    """The column of event types, such as `view` and `purchase`, that `event_weights` refers to."""
+    """The column of event types, such as `view`. A row with a type and no rating is an [event](events.md)."""
     count: Annotated[Column | None, Earlier(None)] = None
     """A column that says how often the event happened, such as plays. Naming it weights each row by its count."""
+
+
+class EventTable(Section):
+    """A table of [events](events.md) beside the ratings. Its format is recognised apart from theirs."""
+
+    uri: Annotated[str | None, Earlier(None)] = None
+    """The events: a file, folder or glob, local or `s3://`. `events: URI` is short for this key."""
+    columns: Annotated[dict[Literal["user", "item", "time", "event", "count"], Column], Earlier({})] = Field(
+        default_factory=dict
+    )
+    """Its `user`, `item`, `time`, `event` and `count` columns, where they are not recognised."""
+    date_format: Annotated[str | None, Earlier(None)] = None
+    """How its dates are spelled. Needed only where they are ambiguous."""
 
 
 class InputSettings(Section):
@@ -62,6 +76,13 @@ class InputSettings(Section):
         default_factory=dict
     )
     """The weight of each event type, as in `{view: 1, purchase: 5}`. Other types weigh 1, and 0 leaves a type out."""
+    events: EventTable = EventTable()
+    hits: Annotated[list[str] | None, Earlier(None)] = Field(default=None, min_length=1)
+    """The [kinds of event](events.md#what-the-lists-are-for) that the lists are to predict, as in `[purchase]`.
+    `rating` is a kind too. By default all are."""
+    keep_out: Annotated[list[str] | None, Earlier(None)] = None
+    """The kinds of event that keep an item out of its user's list. By default these are `rating` and the `hits`, or
+    none with `lists.repeats`."""
     date_format: str | None = None
     """How dates are spelled, in `strptime` codes such as `%d/%m/%Y`. Needed only where they are ambiguous."""
     max_rejected_share: Annotated[float, Field(ge=0, le=1)] = 0.05
@@ -92,6 +113,16 @@ class InputSettings(Section):
     @classmethod
     def _numbers_as_text(cls, values: Any) -> Any:
         return [str(value) for value in values] if isinstance(values, list) else values
+
+    @field_validator("events", mode="before")
+    @classmethod
+    def _only_a_uri(cls, given: Any) -> Any:
+        return {"uri": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
+
+    @field_validator("hits", "keep_out", mode="before")
+    @classmethod
+    def _kinds_in_any_case(cls, kinds: Any) -> Any:
+        return [str(kind).lower() for kind in kinds] if isinstance(kinds, list) else kinds
 
     @field_validator("event_weights", mode="before")
     @classmethod

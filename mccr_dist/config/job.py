@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
+from mccr_dist.columns import RATING
 from mccr_dist.config.base import Earlier, Section, without_nulls
 from mccr_dist.config.checks import CheckSettings, RetentionSettings
 from mccr_dist.config.data import GraphSettings, ItemSettings, SplitSettings
@@ -100,6 +101,8 @@ class Job(Section):
                 problem = error.errors()[0]
                 key = ".".join([where, *map(str, problem["loc"][:1])])
                 raise ValueError(f"{key}: {problem['msg'].removeprefix('Value error, ')}") from None
+            if job.lists.repeats != self.lists.repeats:
+                raise ValueError(f"{where}.repeats cannot differ from lists.repeats, which the model is fitted for")
             if job.lists.new_item_slots > job.top_n:
                 raise ValueError(f"{where}.new_item_slots is more than top_n")
             if (job.lists.require or job.lists.max_per) and not self.items.uri:
@@ -115,6 +118,13 @@ class Job(Section):
         purpose = {"rank_by", "criteria_weights"} if own.keys() & {"rank_by", "criteria_weights"} else set()
         lists = ListSettings(**self.lists.model_dump(exclude=purpose) | own)
         return self.model_copy(update={"lists": lists, "top_n": length.top_n, "named_lists": {}})
+
+    @property
+    def keep_out(self) -> list[str] | None:
+        """The kinds of row that keep an item out of its user's list; None for all."""
+        if self.input.keep_out is not None:
+            return self.input.keep_out
+        return [] if self.lists.repeats else self.input.hits and [RATING, *self.input.hits]
 
     @property
     def split_seed(self) -> int:
@@ -136,6 +146,7 @@ class Job(Section):
         """Every path or URI that the job names, by key."""
         named: dict[str, Any] = {
             "input": self.input.uri,
+            "input.events.uri": self.input.events.uri,
             "input.item_names": self.input.item_names,
             "items.uri": self.items.uri,
             "output": self.output,

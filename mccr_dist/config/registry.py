@@ -9,6 +9,7 @@ MODELS = {
     "mccr": "mccr_dist.models.mccr.model:Mccr",
     "popularity": "mccr_dist.models.popularity:Popularity",
     "trending": "mccr_dist.models.trending:Trending",
+    "most-bought": "mccr_dist.models.most_bought:MostBought",
     "ease": "mccr_dist.research.comparators.ease:Ease",
     "mf": "mccr_dist.research.comparators.lightgcn:Mf",
     "lightgcn": "mccr_dist.research.comparators.lightgcn:LightGcn",

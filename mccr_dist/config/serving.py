@@ -37,6 +37,8 @@ class ListSettings(Section):
     """The most items of a list that share a value of a catalogue column, as in `{brewery: 3}`."""
     new_item_slots: Annotated[int, Earlier(0)] = Field(default=0, ge=0)
     """Places in each list for items with few or no ratings."""
+    repeats: Annotated[bool, Earlier(False)] = False
+    """A list may hold what its user already has; see [repeats](events.md#repeats). It holds for all lists of a job."""
     allow_items: str | None = None
     """A file of the only items that may be listed."""
     deny_items: str | None = None

@@ -230,7 +230,7 @@ def _fading(clock: Clock, moment: int) -> np.ndarray:
 
 
 def _decayed(index: int, timeline: Timeline, weights: np.ndarray, views: np.ndarray) -> np.ndarray:
-    return timeline.block(index).decayed(weights, views)
+    return timeline.block(index).decayed(weights, views).clip(min=0)  # a like may be taken back when it weighs less
 
 
 @cached_jit

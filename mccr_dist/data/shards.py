@@ -1,7 +1,7 @@
 """The stored graph: a manifest, the items, and each shard's users and edges."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,13 +11,16 @@ import pyarrow.compute as pc
 import scipy.sparse
 
 from mccr_dist import columns
-from mccr_dist.data import views
+from mccr_dist.data.events import KEPT_OUT, WANTED
 from mccr_dist.data.item_timeline import Timeline
 from mccr_dist.data.splits import TRAINING, UNUSED, VALIDATION
 from mccr_dist.data.views import in_view
 from mccr_dist.errors import DamagedFile
 from mccr_dist.store import Location
 from mccr_dist.store.formats import from_stored, read_arrays, read_manifest, read_table, write_arrays, write_table
+
+LATER = "later_"
+_STATE = ("masks", "lift", "values", "weight", "marks")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,12 @@ class Shard:
     [users, criteria] is each user's criterion distribution. Both come from training rows only. `time` is in
     Unix seconds, and `values` [ratings, views] are the ratings themselves, NaN where missing. A graph of an earlier
     release has neither, and ratings without times have no `time`. `weight` is there where the job weights events.
-    Under a split by time, `period` and `place` spare `History` working them out.
+    Under a split by time, `period` and `place` spare `History` working them out. `marks` are there where kinds of
+    event matter; see `events`.
+
+    A pair of a user and an item has one entry, with the time and the role of its first row and all else as it stands
+    after its last. Its later rows are in the arrays named `later_`, by pair and time: the index of the `pair`, the
+    row's `role` and `time`, whether it is a `hit`, and the pair's entries as they stood before it.
     """
 
     user: np.ndarray
@@ -42,29 +50,16 @@ class Shard:
     weight: np.ndarray | None = None
     period: np.ndarray | None = None
     place: np.ndarray | None = None
-
-    @classmethod
-    def of(
-        cls,
-        user: np.ndarray,
-        item: np.ndarray,
-        role: np.ndarray,
-        values: np.ndarray,
-        time: np.ndarray | None,
-        weight: np.ndarray | None,
-        *,
-        users: int,
-        cuts: list[views.Cut],
-        span: float,
-        timed: bool,
-    ) -> "Shard":
-        """From sorted ratings, each view's cut, the `span` of the overall scale, and whether the split is by time."""
-        training = role == TRAINING
-        known, when = (role != UNUSED, time) if timed else (training, None)
-        masks = views.view_masks(list(values.T), cuts, user, known, when)
-        lift = np.nan_to_num(values[:, 0] - views.user_means(values[:, 0], user, training)) / np.float32(span)
-        distribution = views.criterion_distribution(views.degrees(user[training], masks[training], users, len(cuts)))
-        return cls(user, item, masks, role, lift, distribution, time, values, weight)
+    marks: np.ndarray | None = None
+    later_pair: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    later_role: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    later_time: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    later_hit: np.ndarray = field(default_factory=lambda: np.empty(0, bool))
+    later_masks: np.ndarray | None = None
+    later_lift: np.ndarray | None = None
+    later_values: np.ndarray | None = None
+    later_weight: np.ndarray | None = None
+    later_marks: np.ndarray | None = None
 
     @classmethod
     def unrated(cls, users: int, criteria: int) -> "Shard":
@@ -81,6 +76,55 @@ class Shard:
         """The edges that a model may see."""
         return self.role != UNUSED if with_validation else self.role == TRAINING
 
+    def as_of(self, with_validation: bool, time: int | None = None) -> "Shard":
+        """With the pairs that were known at the validation cut, or else at a `time`, as they were then."""
+        if not len(self.later_pair) or (with_validation and time is None):
+            return self
+        if time is None or self.time is None:
+            return self._before((self.later_role == VALIDATION) & (self.role != VALIDATION)[self.later_pair])
+        return self._before((self.later_time > time) & (self.time <= time)[self.later_pair])
+
+    def _before(self, undone: np.ndarray) -> "Shard":
+        """Without the effect of the marked later rows, which must be the last of their pairs."""
+        if not len(rows := np.flatnonzero(undone)):
+            return self
+        rows = rows[np.diff(self.later_pair[rows], prepend=-1) > 0]
+        state = {name: array.copy() for name in _STATE if (array := getattr(self, name)) is not None}
+        for name, array in state.items():
+            array[self.later_pair[rows]] = getattr(self, LATER + name)[rows]
+        return replace(self, **state)
+
+    @property
+    def at_first(self) -> "Shard":
+        """With each pair as its first row left it."""
+        return self._before(np.ones(len(self.later_pair), bool))
+
+    @property
+    def last_time(self) -> np.ndarray | None:
+        """The time of each pair's last row."""
+        if self.time is None or not len(self.later_pair):
+            return self.time
+        np.maximum.at(time := self.time.copy(), self.later_pair, self.later_time)
+        return time
+
+    def hits(self, view: int = 0) -> np.ndarray:
+        """Marks the pairs that are liked in a view, and have a row of a kind that the lists are for."""
+        liked = in_view(self.masks, view)
+        return liked if self.marks is None else liked & (self.marks & WANTED != 0)
+
+    @property
+    def listable(self) -> np.ndarray:
+        """Marks the pairs that may be in their user's list all the same. A dislike never may."""
+        if self.marks is None:
+            return np.zeros(len(self.user), bool)
+        return (self.marks & KEPT_OUT == 0) & in_view(self.masks, 0)
+
+    @property
+    def only_new(self) -> "Shard":
+        """The same, where a list may hold nothing that its user has."""
+        marks = {name: one | KEPT_OUT for name in ("marks", "later_marks") if (one := getattr(self, name)) is not None}
+        return replace(self, **marks)
+
     def matrix(self, edges: np.ndarray, items: int) -> scipy.sparse.csr_matrix:
         """The chosen edges as ones in [users, items]."""
         chosen = np.flatnonzero(edges)
@@ -91,9 +135,10 @@ class Shard:
 
     def liked(self, with_validation: bool, items: int, weights: np.ndarray | None = None) -> scipy.sparse.csr_matrix:
         """The overall likes, each as its own weight times its one of `weights`."""
-        edges = self.visible(with_validation) & in_view(self.masks, 0)
+        then = self.as_of(with_validation)
+        edges = self.visible(with_validation) & in_view(then.masks, 0)
         liked = self.matrix(edges, items)
-        liked.data *= self.weights(edges) if weights is None else self.weights(edges) * weights
+        liked.data *= then.weights(edges) if weights is None else then.weights(edges) * weights
         return liked
 
     def weights(self, edges: np.ndarray) -> np.ndarray:
@@ -102,11 +147,16 @@ class Shard:
 
     def rated(self, with_validation: bool, items: int) -> scipy.sparse.csr_matrix:
         """What a list must leave out."""
-        return self.matrix((self.role != VALIDATION) | with_validation, items)
+        edges = (self.role != VALIDATION) | with_validation
+        return self.matrix(edges if self.marks is None else edges & ~self.as_of(with_validation).listable, items)
 
     def truth(self, items: int, view: int = 0) -> scipy.sparse.csr_matrix:
-        """The validation items that are liked in a view."""
-        return self.matrix((self.role == VALIDATION) & in_view(self.masks, view), items)
+        """The validation items that are liked in a view, with those that the user had, may be listed and had again."""
+        edges = (self.role == VALIDATION) & self.hits(view)
+        if self.marks is not None:
+            then, again = self.as_of(False), self.later_pair[self.later_hit & (self.later_role == VALIDATION)]
+            edges[again] |= ((self.role == TRAINING) & then.listable & in_view(then.masks, view))[again]
+        return self.matrix(edges, items)
 
     @property
     def stored_rows(self) -> np.ndarray:
@@ -119,6 +169,11 @@ class Shard:
         user = np.repeat(np.arange(len(rows), dtype=self.user.dtype), last - first)
         edges = np.arange(len(user)) + (last - np.cumsum(last - first))[user]
         own: dict[str, Any] = {"user": user, "distribution": self.distribution[rows], "rows": self.stored_rows[rows]}
+        start, stop = np.searchsorted(self.later_pair, np.array([first, last], np.int32))
+        owner = np.repeat(np.arange(len(rows)), stop - start)
+        later = np.arange(len(owner)) + (stop - np.cumsum(stop - start))[owner]
+        own |= {name: one[later] for name, one in vars(self).items() if name.startswith(LATER) and one is not None}
+        own["later_pair"] = (own["later_pair"] - (last - np.cumsum(last - first))[owner]).astype(np.int32)
         others = (name for name, array in vars(self).items() if array is not None and name not in own)
         return Excerpt(**own, **{name: getattr(self, name).take(edges, axis=0) for name in others})
 
@@ -140,7 +195,7 @@ class GraphInfo:
 
     A `timed` graph is split by time, and has a timeline. A `valued` one keeps the ratings' values.
     The `unrated_items` are those that only the catalogue has, and they come last. `shard_judges` counts each
-    shard's users who like a validation item.
+    shard's users who like a validation item. `kinds` are the kinds of event that have a view.
     """
 
     views: list[str]
@@ -158,6 +213,7 @@ class GraphInfo:
     categories: int = 0
     categories_per_item: int = 0
     shard_judges: list[int] | None = None
+    kinds: list[str] = field(default_factory=list)
 
     @property
     def rated_items(self) -> int:
@@ -261,6 +317,7 @@ class GraphStore:
 
     def write_shard(self, index: int, shard: Shard, user_ids: pa.Array) -> None:
         arrays = {name: array for name, array in vars(shard).items() if array is not None}
+        arrays = {name: array for name, array in arrays.items() if len(array) or not name.startswith(LATER)}
         write_arrays(self.folder / f"edges-{index:05}.safetensors", arrays)
         write_table(self.folder / f"users-{index:05}.parquet", pa.table({columns.USER: user_ids}))
 

@@ -55,6 +55,10 @@ class Snapshot:
         """Each period's age, in windows."""
         return self.clock.ages(self.moment)
 
+    def then(self, shard: Shard) -> Shard:
+        """A shard with its repeated pairs as they were at this moment."""
+        return shard.as_of(self.with_validation, None if self.earlier is None else self.clock.ends[self.earlier - 1])
+
     def history(self, shard: Shard) -> History:
         return History(shard, self.clock)
 

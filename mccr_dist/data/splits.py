@@ -33,10 +33,23 @@ class Splitter:
     imports: tuple[int, ...] = ()
 
     def times(self, ratings: pa.Table) -> np.ndarray:
-        return without_hours(times(ratings, self.latest), self.imports)
+        return in_order(without_hours(times(ratings, self.latest), self.imports), later_rows(ratings))
 
     def roles(self, ratings: pa.Table) -> np.ndarray:
-        """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table."""
+        """TRAINING, VALIDATION or UNUSED for each row. A user's rows must all be in the table.
+
+        Only a split by time parts the rows of a pair. Any other goes by the last of them.
+        """
+        later = later_rows(ratings)
+        if later is None:
+            return self._roles(ratings)
+        pair = np.cumsum(~later) - 1
+        if self.settings.kind != "time":
+            return self._roles(ratings.filter(np.append(~later[1:], True)).drop_columns(columns.LATER))[pair]
+        roles = self._roles(ratings)
+        return np.where((roles[~later] == UNUSED)[pair], np.uint8(UNUSED), roles)
+
+    def _roles(self, ratings: pa.Table) -> np.ndarray:
         drawn = self.settings.drop_share or self.settings.kind not in ("time", "files")  # hashing the items is slow
         hashed = ratings if drawn else ratings.slice(0, 0)
         hashes = hashed[USER_HASH].to_numpy(), hash_ids(hashed[columns.ITEM])
@@ -66,6 +79,18 @@ def times(ratings: pa.Table, latest: int) -> np.ndarray:
     """Each row's time. One with none, or with one after `latest`, has `UNKNOWN_TIME`."""
     found = pc.fill_null(ratings[columns.TIME].cast(pa.int64()), UNKNOWN_TIME).to_numpy()
     return np.where(found > latest, UNKNOWN_TIME, found)
+
+
+def later_rows(ratings: pa.Table) -> np.ndarray | None:
+    """Marks the cleaned rows that follow another of their pair; None where there are none."""
+    return ratings[columns.LATER].to_numpy() if columns.LATER in ratings.column_names and len(ratings) else None
+
+
+def in_order(found: np.ndarray, later: np.ndarray | None) -> np.ndarray:
+    """The times, where a later row that has none takes that of the row before it."""
+    if later is None:
+        return found
+    return found[np.maximum.accumulate(np.arange(len(found)) * (~later | (found != UNKNOWN_TIME)))]
 
 
 def without_hours(found: np.ndarray, hours: tuple[int, ...]) -> np.ndarray:

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from mccr_dist.data.events import FIRST_KIND
 from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.snapshot import Snapshot
@@ -34,9 +35,9 @@ class ShardEdges:
         users: np.ndarray | None = None,
     ) -> None:
         self.graph, self.index, self.wiring, self.with_validation = graph, index, wiring, with_validation
-        self.shard = shard or graph.shard(index)
         self.first_user, self.shards = graph.first_user(index), graph.info.shards
         self.snapshot = Snapshot(graph, with_validation, wiring.timed, moment)
+        self.shard = self.snapshot.then(shard or graph.shard(index))
         self.history = history or self.snapshot.history(self.shard)
         self.visible = self.snapshot.visible(self.history)
         if users is not None:
@@ -47,7 +48,7 @@ class ShardEdges:
             "item": self.shard.item.take(self.rows),
         }
         self.counts: dict[Side, int] = {"user": self.shard.users, "item": graph.info.items}
-        self.views = 1 + wiring.criteria + wiring.dislikes
+        self.views = 1 + wiring.criteria + wiring.dislikes + wiring.kinds
         self._whole: dict[tuple[Side, int | None], tuple[Hop, np.ndarray]] = {}
 
     def at(self, moment: int, users: np.ndarray | None = None) -> "ShardEdges":
@@ -64,6 +65,9 @@ class ShardEdges:
     def masks_of(self, edges: np.ndarray | slice) -> np.ndarray:
         liked = 1 + self.wiring.criteria
         masks = self.shard.masks.take(self.rows[edges]) & np.uint64(2**liked - 1)
+        if self.wiring.kinds and self.shard.marks is not None:
+            kinds = self.shard.marks.take(self.rows[edges]).astype(np.uint64) >> np.uint64(FIRST_KIND)
+            masks |= kinds << np.uint64(liked + self.wiring.dislikes)
         return masks | (~in_view(masks, 0)).astype(np.uint64) << np.uint64(liked) if self.wiring.dislikes else masks
 
     @cached_property
@@ -93,7 +97,7 @@ class ShardEdges:
         return degrees(self.ends["user"], self.message_masks, self.shard.users, self.views)
 
     def item_degrees(self, items: np.ndarray) -> np.ndarray:
-        """The same for some items."""
+        """The same for some items, less the views of the kinds of event, whose routes go by all rated edges."""
         stored = self.snapshot.degrees_of(items)
         overall = stored[:, -1:] if self.wiring.timed else stored[:, :1]
         dislikes = [stored[:, -1:] - stored[:, :1]] * self.wiring.dislikes

@@ -32,7 +32,8 @@ class Route:
 class Wiring:
     """What an encoder needs of the graph. `layers` lists the sides that aggregate at each layer.
 
-    With `timed`, the graph is as it was at a moment, and a user's later ratings weigh more.
+    With `timed`, the graph is as it was at a moment, and a user's later ratings weigh more. The last views are
+    those of so many `kinds` of event.
     """
 
     layers: tuple[tuple[Side, ...], ...]
@@ -41,6 +42,7 @@ class Wiring:
     dislikes: bool = False
     rating_weights: float = 0
     timed: bool = False
+    kinds: int = 0
 
 
 @dataclass(frozen=True)

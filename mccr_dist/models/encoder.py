@@ -120,8 +120,9 @@ class Encoder(nn.Module, ABC):
         criteria: int,
         rating_weights: float,
         dislikes: bool = False,
+        kinds: int = 0,
     ) -> None:
-        self.wiring = Wiring(layers, routes, criteria, dislikes, rating_weights, self.timed)
+        self.wiring = Wiring(layers, routes, criteria, dislikes, rating_weights, self.timed, kinds)
 
     def add_table(self, side: Side, name: str) -> None:
         table = torch.empty(self.sizes.users if side == "user" else self.sizes.items, self.settings.dim)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from mccr_dist import columns
 from mccr_dist.data.ids import hash_ids, shard_of
-from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.shards import LATER, GraphStore
 from mccr_dist.errors import DamagedFile
 from mccr_dist.monitoring.events import ignore
 from mccr_dist.operations.manifests import recount
@@ -174,7 +174,12 @@ def _without(shard: Arrays, users: np.ndarray) -> Arrays:
     An array with a row for each rating is told by its length. Where every user has one rating, the name decides.
     """
     kept, erased = ~users[shard["user"]], {}
-    for name, array in shard.items():
+    if "later_pair" in shard:
+        theirs = kept[shard["later_pair"]]
+        erased = {name: array[theirs] for name, array in shard.items() if name.startswith(LATER)}
+        erased["later_pair"] = (np.cumsum(kept, dtype=np.int32) - 1)[erased["later_pair"]]
+    for name in shard.keys() - erased.keys():
+        array = shard[name]
         rows = len(array) if array.ndim else None
         if rows == len(users) and (rows != len(kept) or name.startswith(("distribution", "user_"))):
             erased[name] = array.copy()

@@ -101,7 +101,7 @@ def _execute(job: Job, emit: Emit, stages: Sequence[Stage], refreshes: str | Non
         for warning in run_state.review_refresh(job, RunFolder(run.output, refreshes)):
             emit(events.Notice(warning, warning=True))
     graph = GraphStore(run / "graph")
-    reading = plan_reading(job, *inputs.files.values()) if PREPARE in todo else None
+    reading = plan_reading(job, inputs.files) if PREPARE in todo else None
     require_rankable(job, reading.plan.views if reading else graph.info.views)
     if job.items.uri and not reading:
         require_rule_columns(job, graph.catalogue)

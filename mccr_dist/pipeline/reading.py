@@ -29,11 +29,15 @@ class Reading:
     catalogue: ratings.Sheet | None = None
 
 
-def plan_reading(job: Job, files: list[SourceFile], validation_files: list[SourceFile]) -> Reading:
-    """Look at the start of each file, so that bad input is refused before an engine starts."""
-    given = {file.location.uri for file in validation_files}
-    files = [file for file in files if file.location.uri not in given] + validation_files
-    planned = partial(ratings.plan_read, files, needs_time=job.split.kind in ("time", "last"), apart=given)
+def plan_reading(job: Job, inputs: dict[str, list[SourceFile]]) -> Reading:
+    """Look at the start of each file, so that bad input is refused before an engine starts.
+
+    `inputs` has the files by the setting that names them.
+    """
+    given = {file.location.uri for file in inputs["split.validation"]}
+    files = [file for file in inputs["input"] if file.location.uri not in given] + inputs["split.validation"]
+    needs_time, events = job.split.kind in ("time", "last"), inputs.get("input.events.uri", ())
+    planned = partial(ratings.plan_read, files, needs_time=needs_time, apart=given, events=events)
     plan, sheet = planned(job.input), None
     if job.items.uri:
         sheet, settings = ratings.open_catalogue(Location.of(job.items.uri, job.storage), plan)

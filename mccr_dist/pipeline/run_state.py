@@ -36,7 +36,7 @@ class Inputs:
         if "input" not in uris:
             raise InputError("No input is set. Pass --input FILE, or put `input:` in the job file.")
         files = {}
-        for key in ("input", "split.validation"):
+        for key in ("input", "split.validation", *uris.keys() & {"input.events.uri"}):
             found = list_inputs(Location.of(uris[key], job.storage)) if key in uris else []
             own = (f"{output}/runs/", f"{output}/latest.json", f"{output}/{forgotten.FILE}")
             files[key] = [file for file in found if not file.location.uri.startswith(own)]

@@ -82,6 +82,8 @@ def _incompatibility(source: ModelStore, context: Context) -> str | None:
     old, new = source.graph.info, context.graph.info
     if old.views != new.views:
         return f"its criteria are {old.criteria}, and now they are {new.criteria}"
+    if old.kinds != new.kinds:
+        return f"its kinds of event are {old.kinds}, and now they are {new.kinds}"
     kinds = (
         old.summary.get("split", stored_job(source.run).split.kind),
         new.summary.get("split", context.job.split.kind),

@@ -62,7 +62,7 @@ def _training_metrics(model: Json) -> Json:
 
 PREPARE = Stage(
     "prepare",
-    ("input", "items", "seed", "split", "graph"),
+    ("input", "items", "seed", "split", "graph", "lists.repeats"),
     GRAPH_FILES,
     "graph/manifest.json",
     _input_metrics,

@@ -33,7 +33,7 @@ class CoLikes:
     def of(cls, snapshot: Snapshot) -> "CoLikes":
         graph = snapshot.graph
         shards = max(int(np.searchsorted(np.cumsum(graph.info.shard_ratings), MOST_RATINGS, "right")), 1)
-        parts = [part for index in range(shards) for part in _baskets(snapshot, graph.shard(index))]
+        parts = [part for index in range(shards) for part in _baskets(snapshot, snapshot.then(graph.shard(index)))]
         baskets = scipy.sparse.vstack(parts, "csr")
         squares = np.bincount(baskets.indices, baskets.data**2, graph.info.items)
         baskets.data *= ((squares + SHRINKAGE) ** -0.5).astype(np.float32)[baskets.indices]

@@ -7,7 +7,7 @@ from mccr_dist import columns
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.ranking.ranker import Lists, Ranker
 from mccr_dist.ranking.reasons import KINDS, because, kinds
-from mccr_dist.ranking.scorer import UserBatch
+from mccr_dist.ranking.scorer import Scores, UserBatch
 from mccr_dist.store.id_types import from_text, id_type
 
 
@@ -30,12 +30,16 @@ def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) ->
     graph, (rows, places) = users.graph, np.nonzero(lists.items >= 0)
     fallback, listed, items = lists.fallback[rows], lists.items[rows, places], item_ids(graph)
     sources = np.where(False if lists.new is None else lists.new[rows, places], 2, fallback)
+    if users.shard.marks is not None:
+        sources[_had(users, lists.items)[rows, places]] = 3
     table = {
         columns.USER: ids.take(rows),
         columns.ITEM: items.take(listed),
         columns.RANK: pa.array(places + 1, pa.int32()),
         columns.SCORE: pa.array(lists.scores[rows, places]),
-        columns.SOURCE: pa.array([columns.FROM_MODEL, columns.FROM_FALLBACK, columns.FROM_SLOT]).take(sources),
+        columns.SOURCE: pa.array(
+            [columns.FROM_MODEL, columns.FROM_FALLBACK, columns.FROM_SLOT, columns.FROM_REPEAT]
+        ).take(sources),
     }
     scores = ranker.criterion_scores(users[~lists.fallback], lists.items[~lists.fallback])
     for index, criterion in enumerate(graph.info.criteria):
@@ -53,6 +57,14 @@ def list_table(ranker: Ranker, users: UserBatch, ids: pa.Array, lists: Lists) ->
     table[columns.BECAUSE] = items.take(pa.array(found := named[rows, places], mask=found < 0))
     table[columns.REASON] = pa.array(KINDS).take(kinds(users, lists, named)[rows, places])
     return pa.table(table)
+
+
+def _had(users: UserBatch, items: np.ndarray) -> np.ndarray:
+    """Marks those of each user's `items` [users, n] that have been a hit for them before."""
+    if _had not in users.memo:
+        hits = users.shard.visible(users.with_validation) & users.shard.hits()
+        users.memo[_had] = users.shard.matrix(hits, users.graph.info.items)
+    return Scores.plain(users, sparse=users.memo[_had][users.rows]).at(items).numpy() > 0
 
 
 def personal_table(ranker: Ranker, users: UserBatch, ids: pa.Array, n: int) -> tuple[pa.Table, Lists]:

@@ -101,7 +101,7 @@ class Ranker:
         return Lists(scores, items, fallback, new)
 
     def needs_fallback(self, users: UserBatch) -> np.ndarray:
-        unknown = np.diff((users.rated if self.model.timed else users.liked).indptr) == 0
+        unknown = (np.diff(users.liked.indptr) == 0) & ((np.diff(users.rated.indptr) == 0) | (not self.model.timed))
         return unknown & (self.fallback is not None)
 
     def blocks(self, rows: np.ndarray, users: UserBatch) -> Iterator[np.ndarray]:

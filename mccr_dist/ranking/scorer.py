@@ -48,7 +48,7 @@ class UserBatch:
     @classmethod
     def of(cls, graph: GraphStore, index: int, with_validation: bool, shard: Shard | None = None) -> "UserBatch":
         """Every user of a shard, which is read unless it is given."""
-        shard, size = shard or graph.shard(index), graph.info.items
+        shard, size = (shard or graph.shard(index)).as_of(with_validation), graph.info.items
         liked, rated = shard.liked(with_validation, size), shard.rated(with_validation, size)
         return cls(graph, index, shard, with_validation, np.arange(shard.users), liked, rated)
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from mccr_dist.columns import OVERALL, WEIGHT
-from mccr_dist.config.input import ColumnSettings, InputSettings
+from mccr_dist.config.input import NO_COLUMN, ColumnSettings, InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits, vocabulary
 from mccr_dist.ratings.formats import POSITION_BITS, Cells, Source, open_sources
@@ -21,6 +21,8 @@ from mccr_dist.store import SourceFile
 from mccr_dist.store.id_types import common_type, parse_ids
 
 PIECE_BYTES = 64 << 20
+ANY_EVENT = "event"
+_NO_RATING = "There is no overall rating, so every row counts as a like. If there is, set input.columns.overall."
 _SMALL_BYTES = 1 << 20
 _PIECE_FILES = 512
 _SAMPLE_FILES = 32
@@ -32,6 +34,8 @@ class FilePlan:
     source: Source
     roles: Roles
     times: Spelling
+    kind: str | None = None
+    """Of the rows that name none, in a table of events."""
 
     @property
     def views(self) -> dict[str, int]:
@@ -64,6 +68,14 @@ class ReadPlan:
     def has_time(self) -> bool:
         return any(file.roles.time is not None for file in self.files)
 
+    @cached_property
+    def has_ratings(self) -> bool:
+        return any(file.roles.overall is not None for file in self.files)
+
+    @cached_property
+    def has_kinds(self) -> bool:
+        return any(file.roles.event is not None or file.kind for file in self.files)
+
     @property
     def has_item_names(self) -> bool:
         return any(file.roles.item_name is not None for file in self.files)
@@ -71,7 +83,7 @@ class ReadPlan:
     @property
     def has_weights(self) -> bool:
         """Whether the column `weight` holds weights. In any other job it can only be a criterion."""
-        return bool(self.settings.event_weights) or self.files[0].roles.count is not None
+        return bool(self.settings.event_weights) or any(self.files[at].roles.count is not None for at in (0, -1))
 
     @property
     def item_column(self) -> str:
@@ -97,10 +109,14 @@ class ReadPlan:
         criteria = {
             view: file.source.names[at] for file in self.files[::-1] for view, at in file.roles.criteria.items()
         }
+        named = {role: None if index is None else source.names[index] for role, index in indexes.items()}
+        for role in ("event", "count"):  # which only a table of events may have
+            if role not in named and (at := getattr(self.files[-1].roles, role)) is not None:
+                named[role] = self.files[-1].source.names[at]
         return source.describe() | {
             "layout": self.layout,
             "files": len(self.files),
-            "columns": {role: None if index is None else source.names[index] for role, index in indexes.items()},
+            "columns": named,
             "criteria": {view: criteria[view] for view in self.views[1:]},
             "ignored": {source.names[at] or f"column_{at + 1}": reason for at, reason in roles.ignored.items()},
         }
@@ -113,11 +129,18 @@ def plan_read(
     needs_time: bool = False,
     piece_bytes: int = PIECE_BYTES,
     apart: Collection[str] = (),
+    events: Sequence[SourceFile] = (),
 ) -> ReadPlan:
     """Recognise each file, cut the large ones and join the small. What is known to be wrong raises InputError.
 
-    The files whose URIs are in `apart` share no piece with the others.
+    The files whose URIs are in `apart` share no piece with the others. `events` are those of `settings.events`.
     """
+    if events:
+        theirs = {file.location.uri for file in events}
+        if not (files := [file for file in files if file.location.uri not in theirs]):
+            raise InputError("input.events names the same files as input. Give one table as input alone.")
+        planned_as = partial(plan_read, needs_time=needs_time, piece_bytes=piece_bytes, apart=apart)
+        return _with_events(planned_as(files, settings), planned_as(events, _as_events(settings)))
     sources = list(open_sources(files, settings, partial(header_score, settings)))
     empty = [source.location.name for source, _ in sources if not source.has_rows]
     planned: list[FilePlan] = []
@@ -162,6 +185,32 @@ def plan_read(
     _check_views(plan)
     if needs_time:
         _check_times(planned[0], planned[0].source.sample())
+    return plan
+
+
+def _as_events(settings: InputSettings) -> InputSettings:
+    own = settings.events
+    columns = ColumnSettings.model_validate({**own.columns, "overall": NO_COLUMN})
+    weights = settings.event_weights
+    return InputSettings(
+        uri=own.uri, columns=columns, criteria=[], date_format=own.date_format, event_weights=weights, events=own
+    )
+
+
+def _with_events(ratings: ReadPlan, events: ReadPlan) -> ReadPlan:
+    warnings = [f"input.events: {warning}" for warning in events.warnings if warning != _NO_RATING]
+    if ratings.has_time != events.has_time:
+        lacking = "events" if ratings.has_time else "ratings"
+        warnings.append(f"The table of {lacking} has no time column, so its rows count as the oldest.")
+    plan = replace(
+        ratings,
+        files=ratings.files + [replace(file, kind=ANY_EVENT) for file in events.files],
+        pieces=ratings.pieces + [replace(piece, file=piece.file + len(ratings.files)) for piece in events.pieces],
+        user_type=common_type([ratings.user_type, events.user_type]),
+        item_type=common_type([ratings.item_type, events.item_type]),
+        warnings=ratings.warnings + warnings,
+    )
+    _check_views(plan)
     return plan
 
 
@@ -248,19 +297,18 @@ def _check_views(plan: ReadPlan) -> None:
         raise InputError(
             f"input.scales names {unknown[0]!r}, but the ratings are {', '.join(views)}. Use one of those."
         )
-    rated = {file.roles.overall is not None: file.source.location for file in files}
+    rated = {file.roles.overall is not None: file.source.location for file in files if not file.kind}
     if len(rated) > 1:
         raise InputError(
-            f"{rated[True]} has an overall rating and {rated[False]} has none. Give only files of the same kind."
+            f"{rated[True]} has an overall rating and {rated[False]} has none. Give only files of the same kind, "
+            "and a table of events as input.events."
         )
 
 
 def _warnings(files: list[FilePlan], views: list[str], no_rows: list[str]) -> list[str]:
     found = list(dict.fromkeys(warning for file in files for warning in file.roles.warnings))
     if files[0].roles.overall is None:
-        found.append(
-            "There is no overall rating, so every row counts as a like. If there is, set input.columns.overall."
-        )
+        found.append(_NO_RATING)
     for view in views[1:]:
         if lacking := [file.source.location.name for file in files if view not in file.views]:
             found.append(f"{len(lacking)} of the files, such as {lacking[0]}, have no {view}; it is not rated there.")

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from mccr_dist.columns import ITEM, ITEM_NAME, ORDER, OVERALL, TIME, USER, WEIGHT
+from mccr_dist.columns import ITEM, ITEM_NAME, KIND, ORDER, OVERALL, RATING, TIME, USER, WEIGHT
 from mccr_dist.ratings.formats import POSITION_BITS, Cells
 from mccr_dist.ratings.plan import Piece, ReadPlan, ambiguous_date
 from mccr_dist.ratings.rejects import rejects_table
@@ -38,8 +38,7 @@ def read_piece(plan: ReadPlan, piece: Piece) -> Iterator[Batch]:
     """The piece's rows in file order, in bounded memory. All batches of a plan have the same schema."""
     file = plan.files[piece.file]
     roles = file.roles
-    event = roles.event if plan.settings.event_weights else None
-    indexes = (roles.user, roles.item, roles.time, roles.item_name, event, roles.count, *file.views.values())
+    indexes = (roles.user, roles.item, roles.time, roles.item_name, roles.event, roles.count, *file.views.values())
     more = [one.source for one in plan.files[piece.file + 1 : piece.file + piece.files]]
     wanted = list(dict.fromkeys(index for index in indexes if index is not None))
     held: list[Batch] = []
@@ -85,6 +84,8 @@ class _Converter:
         if self.plan.has_item_names:
             columns[ITEM_NAME] = self._names()
         columns |= {view: with_nulls(numbers, np.isnan(numbers)) for view, numbers in values.items()}
+        if self.plan.has_kinds:
+            columns[KIND] = self._kinds()
         if self.plan.has_weights:
             columns[WEIGHT] = pa.array(self._weights())
         if self.plan.has_time:
@@ -131,6 +132,14 @@ class _Converter:
         self.notes[f"float {role}s"] = pc.match_substring_regex(pointed, r"^\d+\.0+$").true_count
         return ids
 
+    def _kinds(self) -> pa.Array:
+        """In lower case, and null where a row names none."""
+        otherwise = pa.scalar(self.file.kind, pa.string())
+        if self.file.roles.event is None:
+            return pa.repeat(otherwise, self.count)
+        kinds = pc.utf8_lower(self._text(self.file.roles.event))
+        return pc.if_else(pc.equal(kinds, ""), otherwise, kinds)
+
     def _weights(self) -> np.ndarray:
         """The weight of each row's event type, times its count."""
         roles, listed, weights = self.file.roles, self.plan.settings.event_weights, np.ones(self.count, np.float32)
@@ -143,6 +152,8 @@ class _Converter:
             self.warnings |= {
                 f"The event {kind[:60]!r} is not in input.event_weights, and weighs 1." for kind in unlisted
             }
+        elif listed:
+            weights *= listed.get(self.file.kind or RATING, 1)
         if roles.count is not None:
             parsed = parse_values(column := self.cells.columns[roles.count], ())
             self._reject(
@@ -155,7 +166,7 @@ class _Converter:
 
     def _values(self, view: str) -> np.ndarray:
         if (index := self.file.views.get(view)) is None:
-            return np.full(self.count, 1 if view == OVERALL else np.nan, np.float32)
+            return np.full(self.count, 1 if view == OVERALL and not self.plan.has_ratings else np.nan, np.float32)
         column = self.cells.columns[index]
         parsed = parse_values(column, self.plan.settings.not_rated)
         self._reject(parsed.unreadable, f"{view} is not a number", column)

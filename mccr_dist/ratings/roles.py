@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from mccr_dist.config.input import NO_COLUMN, Column, InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import evidence, vocabulary
@@ -65,10 +67,12 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     found.setdefault("item_name", next(iter(vocabulary.candidates("item_name", free())), None))
     if "event" not in found:  # beside a rating, `action` may well be a criterion
         events = vocabulary.candidates("event", free())
-        found["event"] = _one(source, "event", events if settings.event_weights else events[: found["overall"] is None])
+        if not settings.event_weights:
+            events = [at for at in events if found["overall"] is None or _has_no_numbers(sample, at)][:1]
+        found["event"] = _one(source, "event", events)
     if needs_time and found["time"] is None:
         raise _missing(source, "time", "This job uses the time of each rating, but no")
-    if settings.event_weights and found["event"] is None:
+    if settings.event_weights and found["event"] is None and not settings.events.uri:
         raise _missing(source, "event", "This job sets input.event_weights, but no")
     used = [index for role, index in found.items() if index is not None and role != "item_name"] + [*criteria.values()]
     if twice := [index for index in used if used.count(index) > 1]:
@@ -94,6 +98,10 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     else:
         ignored |= dict.fromkeys(rated, "not in input.criteria")
     return Roles(**found, criteria=criteria, ignored=dict(sorted(ignored.items())), warnings=tuple(warnings))
+
+
+def _has_no_numbers(sample: Cells, index: int) -> bool:
+    return index not in sample.columns or bool(np.isnan(parse_values(sample.columns[index], ()).values).all())
 
 
 def _doubts(others: dict[int, evidence.Column], rated: list[int], overall: Any, settings: InputSettings) -> list[str]:

@@ -18,7 +18,7 @@ def starter_job(
     items: dict[str, Any] | None = None,
 ) -> str:
     section = plan.settings.model_dump(mode="json", exclude_defaults=True)
-    if len({frozenset(file.source.names) for file in plan.files}) == 1:
+    if len({frozenset(file.source.names) for file in plan.files}) == 1 and not plan.settings.events.uri:
         section |= _columns(plan)
         if scales[OVERALL].source == "counts":
             section["columns"]["overall"] = NO_COLUMN

@@ -12,6 +12,7 @@ from mccr_dist.columns import ITEM, ITEM_NAME, TIME, USER
 from mccr_dist.config.input import InputSettings
 from mccr_dist.ratings.advice import reading_warnings
 from mccr_dist.ratings.cleaning import clean
+from mccr_dist.ratings.kinds import KindCounts, describe_kinds, overlap_warnings, repeat_share
 from mccr_dist.ratings.plan import PIECE_BYTES, ReadPlan, plan_read
 from mccr_dist.ratings.reading import join_batches, read_piece
 from mccr_dist.ratings.rejects import check_rejects, count_reasons, placeholder_warning
@@ -31,6 +32,8 @@ class Ratings:
     tally: Tally
     duplicates: int
     dropped: int
+    history: pa.Table | None = None
+    """See `Cleaned`."""
 
     @property
     def rows(self) -> int:
@@ -61,26 +64,35 @@ class Ratings:
             heaviest = by_user[int(by_user.field("counts").to_numpy().argmax())].as_py()
             warning = placeholder_warning(heaviest["values"], heaviest["counts"], self.ratings, len(by_user))
             warnings += [warning] if warning else []
-        return self.plan.describe() | {
-            "rows": self.rows,
-            "ratings": self.ratings,
-            "users": len(by_user),
-            "items": len(items),
-            "named_items": pc.is_in(items, pa.chunked_array(named, items.type)).true_count,
-            "time_range": None if None in times else [str(np.datetime64(time, "s")) for time in times],
-            "duplicates": self.duplicates,
-            "rejected": self.rejected,
-            "dropped": self.dropped,
-            "scales": {view: vars(scale) for view, scale in self.scales.items()},
-            "rated": {view: self.ratings - self.table[view].null_count for view in self.scales},
-            "liked": {
-                view: pc.sum(pc.greater_equal(self.table[view], pa.scalar(scale.threshold, pa.float32()))).as_py() or 0
-                for view, scale in self.scales.items()
-            },
-            "reasons": dict(count_reasons(self.rejects).most_common()),
-            "first_rejects": self.rejects.slice(0, 10).to_pylist(),
-            "warnings": warnings,
-        }
+        history = self.table if self.history is None else self.history
+        events = describe_kinds(history)
+        warnings += [*overlap_warnings(events.get("overlap", {})), *KindCounts.of(history).review(self.plan.settings)]
+        return (
+            self.plan.describe()
+            | events
+            | {
+                "repeat_share": repeat_share(history),
+                "rows": self.rows,
+                "ratings": self.ratings,
+                "users": len(by_user),
+                "items": len(items),
+                "named_items": pc.is_in(items, pa.chunked_array(named, items.type)).true_count,
+                "time_range": None if None in times else [str(np.datetime64(time, "s")) for time in times],
+                "duplicates": self.duplicates,
+                "rejected": self.rejected,
+                "dropped": self.dropped,
+                "scales": {view: vars(scale) for view, scale in self.scales.items()},
+                "rated": {view: self.ratings - self.table[view].null_count for view in self.scales},
+                "liked": {
+                    view: pc.sum(pc.greater_equal(self.table[view], pa.scalar(scale.threshold, pa.float32()))).as_py()
+                    or 0
+                    for view, scale in self.scales.items()
+                },
+                "reasons": dict(count_reasons(self.rejects).most_common()),
+                "first_rejects": self.rejects.slice(0, 10).to_pylist(),
+                "warnings": warnings,
+            }
+        )
 
 
 def read_ratings(
@@ -90,15 +102,18 @@ def read_ratings(
     needs_time: bool = False,
     check: bool = True,
     piece_bytes: int = PIECE_BYTES << 20,
+    events: Sequence[SourceFile] = (),
 ) -> Ratings:
     """Read and clean the files. One process gains nothing from cutting them, so by default they are not cut."""
-    plan = plan_read(files, settings, needs_time=needs_time, piece_bytes=piece_bytes)
+    plan = plan_read(files, settings, needs_time=needs_time, piece_bytes=piece_bytes, events=events)
     raw = join_batches([batch for piece in plan.pieces for batch in read_piece(plan, piece)])
     scales = resolve_scales(plan, raw.tally)
     cleaned = clean(raw.table, plan, scales)
     rejects = pa.concat_tables([raw.rejects, cleaned.rejects])
     rejects = rejects.sort_by([("source", "ascending"), ("position", "ascending")])
-    ratings = Ratings(cleaned.table, plan, scales, rejects, raw.tally, cleaned.duplicates, cleaned.dropped)
+    ratings = Ratings(
+        cleaned.table, plan, scales, rejects, raw.tally, cleaned.duplicates, cleaned.dropped, cleaned.history
+    )
     if check:
         ratings.check()
     return ratings

@@ -113,7 +113,8 @@ def backtest(asked: Mapping[str, Any], plan: Plan, emit: Emit) -> Backtest:
     reading = require_readable(trial_job(asked, {"split.kind": "time", "split.validation": None}))
     cuts, span = read_cuts(plan.cuts, reading.plan.files[0].times), round(plan.days * DAY)
     jobs = {OWN: base} | {name: variant_job(asked, base, name, same_split=False) for name in plan.variants}
-    jobs = {name: baseline_job(base, name) for name in ("trending", "ease")[: 1 + plan.ease]} | jobs
+    baselines = ["most-bought"] * base.lists.repeats + ["trending"] + ["ease"] * plan.ease
+    jobs = {name: baseline_job(base, name) for name in baselines} | jobs
     if taken := jobs.keys() & plan.lists.keys():
         raise InputError(f"--lists names {min(taken)}, which is a system of the backtest already. Give another name.")
     given = {name: read_given_lists(uri, base.storage) for name, uri in plan.lists.items()}

@@ -55,7 +55,7 @@ def last_cuts(bench: Workbench, graph: GraphStore, nights: int, span: int, emit:
 
 
 def next_likes(bench: Workbench, job: Job, whole: GraphStore, cut: int, span: int) -> NextLikes:
-    """A graph keeps a pair's latest rating only. So this compares the graphs as they were at the two ends of the span.
+    """This compares the graphs as they were at the two ends of the span.
 
     Raises:
         InputError: There is nobody to score.

@@ -82,7 +82,7 @@ def require_readable(job: Job) -> Reading:
     """Refuse what can be refused before an engine starts."""
     output = job.output or tempfile.gettempdir()
     inputs = run_state.Inputs.listed(job.model_copy(update={"output": output}))
-    reading = plan_reading(job, *inputs.files.values())
+    reading = plan_reading(job, inputs.files)
     require_rankable(job, reading.plan.views)
     return reading
 
@@ -97,7 +97,9 @@ class Workbench:
         self._graphs: dict[str, GraphStore] = {}
 
     def graph(self, job: Job) -> GraphStore:
-        key = f"{job.split_seed} {job.model_dump_json(include={'input', 'items', 'split', 'graph'})}"
+        key = (
+            f"{job.split_seed} {job.lists.repeats} {job.model_dump_json(include={'input', 'items', 'split', 'graph'})}"
+        )
         if key not in self._graphs:
             run = RunFolder(self._scratch, f"graph-{len(self._graphs)}")
             graph = GraphStore(run / "graph")

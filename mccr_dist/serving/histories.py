@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from mccr_dist import columns, ratings
 from mccr_dist.data import splits
+from mccr_dist.data.events import EventRules
+from mccr_dist.data.pairs import Rows
 from mccr_dist.data.shards import Excerpt, Shard
 from mccr_dist.errors import InputError
 from mccr_dist.ratings.formats import Cells, Source
@@ -60,6 +62,7 @@ class HistoryReader:
         self._stored, self._info = stored, stored.graph.info
         self._summary = summary = self._info.summary
         self._settings = stored.job.input.model_copy(update={"drop_users": []})
+        self._rules = EventRules.of(stored.job, self._info.kinds)
         self._forms = HistoryForms(summary["source"], stored.item_type)
         self._cuts = [summary["views"][view]["threshold"] for view in self._info.views]
         self._scales = {view: ratings.Scale(one["low"], one["high"], 0) for view, one in summary["views"].items()}
@@ -128,8 +131,8 @@ class HistoryReader:
         except InputError as error:
             raise BadArgument(str(error)) from error
         for rejects in filter(len, (batch.rejects, cleaned.rejects)):
-            self._refuse(rejects, found.is_frame and len(cleaned.table) > 0)
-        return cleaned.table
+            self._refuse(rejects, found.is_frame and len(cleaned.history) > 0)
+        return cleaned.history
 
     def _spelling(self, times: pa.Array | None) -> Spelling:
         """The job's, unless it has a `date_format` that these times are not in."""
@@ -163,24 +166,31 @@ class HistoryReader:
         rows = np.flatnonzero((group.places.take(user, mode="clip") == owners) & (item >= 0))
         rows = rows[np.lexsort((item[rows], user[rows]))]
         user, item, role = user[rows], item[rows], np.full(len(rows), splits.TRAINING, np.uint8)
+        when, later = np.full(len(rows), _NOW), splits.later_rows(table)
+        if "time" in found.roles:
+            when = splits.times(table, int(time.time()) + splits.CLOCK_SLACK_SECONDS)
+            when = splits.without_hours(when, tuple(self._summary.get("import_hours", ())))
+            when = splits.in_order(when, later)[rows]
         if group.shard is not None:
             own = self._stored.ratings(group.shard).of_users(group.rows)
             keys = [one.astype(np.int64) << 32 | other for one, other in ((user, item), (own.user, own.item))]
-            _, here, there = np.intersect1d(*keys, return_indices=True)
-            role[here] = own.role[there]
+            stored = np.isin(*keys)
+            role[stored] = own.role[np.searchsorted(keys[1], keys[0][stored])]
+        if later is not None and self._info.timed:
+            clock = self._stored.graph.timeline.clock
+            role[later[rows] & (role == splits.TRAINING) & (clock.period_of(when) >= clock.cut)] = splits.VALIDATION
 
-        values = np.column_stack([table[view].to_numpy()[rows] for view in self._info.views]).astype(np.float32)
-        overall, liked = self._scales[columns.OVERALL], self._rated and "overall" not in found.roles
-        if liked:
-            values[:, 0] = overall.high
-        latest = int(time.time()) + splits.CLOCK_SLACK_SECONDS
-        when = splits.times(table, latest)[rows] if "time" in found.roles else np.full(len(rows), _NOW)
-        when = splits.without_hours(when, tuple(self._summary.get("import_hours", ())))
+        values = [table[view].to_numpy()[rows] for view in self._info.views]
+        marks, overall = self._rules.marks(table), self._scales[columns.OVERALL]
+        marks = None if marks is None else marks[rows]
+        if liked := self._rated and "overall" not in found.roles:
+            values[0] = np.full(len(rows), overall.high, np.float32)
         weight = table[columns.WEIGHT].to_numpy()[rows] if self._weighted(table) else None
-        users, span, timed = len(group.places), overall.high - overall.low or 1, self._info.timed
-        shard = Shard.of(user, item, role, values, when, weight, users=users, cuts=self._cuts, span=span, timed=timed)
-        if liked:  # they are likes, but say nothing of how the user rates
-            values[:, 0] = np.nan
+        shard = Rows(user, item, role, when, values, weight, marks).shard(
+            len(group.places), self._cuts, overall.high - overall.low or 1, self._info.timed, not self._rules.are_plain
+        )
+        if liked and shard.values is not None:  # they are likes, but say nothing of how the user rates
+            shard.values[:, 0] = np.nan
         return Excerpt(**vars(shard), rows=group.rows)
 
     def _weighted(self, table: pa.Table) -> bool:

@@ -171,9 +171,9 @@ class ServedRun:
     def ratings(self, user: Any) -> pa.Table:
         graph, (_, own) = self.stored.graph, self._own_ratings(user)
         rows, times = np.arange(len(own.user)), {}
-        if own.time is not None:
-            rows = np.argsort(own.time, kind="stable")[::-1]
-            time = own.time[rows]
+        if (last := own.last_time) is not None:
+            rows = np.argsort(last, kind="stable")[::-1]
+            time = last[rows]
             times[columns.TIME] = pa.array(time, pa.timestamp("s", "UTC"), mask=time == UNKNOWN_TIME)
         items = graph.items.take(own.item[rows])
         table = {columns.ITEM: from_text(items[columns.ITEM].combine_chunks(), self.stored.item_type)}

@@ -8,6 +8,7 @@ import torch
 
 from mccr_dist.config import Job
 from mccr_dist.config.model import LossSettings
+from mccr_dist.data.events import WANTED
 from mccr_dist.data.views import in_view
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Frontier, Sampler
@@ -35,6 +36,8 @@ class BatchMaker:
     def make(self, step: int, slot: int) -> MicroBatch:
         rng = np.random.default_rng([self._job.seed, step, slot])
         held = self._draw_targets(rng)
+        if self.edges.shard.marks is not None:
+            held &= self.edges.shard.marks.take(self.edges.rows) & WANTED != 0
         return self._assembler.assemble(held, held if self._job.train.hold_out else None, rng)
 
     def _draw_targets(self, rng: np.random.Generator) -> np.ndarray:

@@ -64,7 +64,8 @@ class Feed:
 
     def _only_judges(self, edges: ShardEdges) -> ShardEdges:
         most = math.ceil(self._job.train.validation_users / self.validated)
-        judges = edges.shard.of_users(judges_of(edges.shard, self._graph.info, most)[0])
+        shard = edges.shard.only_new  # the encoder does not learn repeats, and so is not judged on them
+        judges = shard.of_users(judges_of(shard, self._graph.info, most)[0])
         return ShardEdges(self._graph, edges.index, edges.wiring, False, judges)
 
     def batches(self, step: int) -> tuple[list[MicroBatch], float]:

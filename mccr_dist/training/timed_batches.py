@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from mccr_dist.config import Job
+from mccr_dist.data.events import WANTED
 from mccr_dist.data.views import criterion_distribution
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.graph.sampling import Sampler
@@ -50,6 +51,8 @@ class TimedBatchMaker:
         known, snapshot, degrees = edges.at(end, active), past.snapshot, past.user_degrees
         seen = snapshot.degrees_of(edges.shard.item.take(coming))[:, -1] > 0
         coming = coming[seen & (degrees[edges.shard.user.take(coming), -1] > 0)]
+        if known.shard.marks is not None:
+            coming = coming[known.shard.marks.take(coming) & WANTED != 0]
         held = np.zeros(len(known), bool)
         held[np.searchsorted(known.rows, coming)] = True
 

@@ -28,6 +28,7 @@ CHECKS = {
     "demand_met": Rule(demand.demand_met, "max_accuracy_drop"),
     "final_model": Rule(accuracy.final_model, "min_final_ratio", compares=False),
     "input_size": Rule(ratings.input_size, "max_input_shrink"),
+    "same_events": Rule(ratings.same_events, "max_input_shrink"),
     "input_growth": Rule(ratings.input_growth, "max_input_growth"),
     "new_ratings": Rule(ratings.new_ratings, "min_new_ratings"),
     "same_columns": Rule(ratings.same_columns, "same_columns"),

@@ -29,8 +29,10 @@ def _figure(validation: Metrics, system: str = "model") -> float:
     return validation["systems"][system][FIGURE]
 
 
-def _baseline(*validations: Metrics) -> str:
-    return "trending" if all("trending" in one["systems"] for one in validations) else "popularity"
+def baseline_of(*validations: Metrics) -> str:
+    """The strongest baseline that all of them have measured."""
+    shared = (name for name in ("most_bought", "trending") if all(name in one["systems"] for one in validations))
+    return next(shared, "popularity")
 
 
 def _measured(metrics: Metrics, least: int) -> bool:
@@ -54,7 +56,7 @@ def beats_popularity(evidence: Evidence, ratio: float) -> Check:
     if skipped := _too_few(evidence):
         return skipped
     validation = evidence.now["validation"]
-    baseline = _baseline(validation)
+    baseline = baseline_of(validation)
     # The dials give up accuracy on purpose, so it is enough that the model has it to give.
     model = max(_figure(validation, name) for name in ("model", "without_dials") if name in validation["systems"])
     bar = _figure(validation, baseline)
@@ -70,12 +72,14 @@ def accuracy_held(evidence: Evidence, drop: float) -> Check:
         if before["split"] == "time" and unasked and evidence.exports < PATIENCE:
             return Check(False, f"the split is {now['split']}, where the same settings split the published run by time")
         return Check(None, "the published run has another preset or kind of split")
-    if skipped := _too_few(evidence) or evidence.asked_for(*(f"lists.{key}" for key in DIALS)):
+    if skipped := _too_few(evidence) or evidence.asked_for(
+        *(f"lists.{key}" for key in (*DIALS, "repeats")), "input.hits", "input.keep_out"
+    ):
         return skipped
     new, old = now["validation"], before["validation"]
     if not _measured(before, evidence.settings.min_users):
         return Check(None, f"only {old['users']:,} validation users in the published run")
-    model, expected, baseline = _figure(new), _figure(old), _baseline(new, old)
+    model, expected, baseline = _figure(new), _figure(old), baseline_of(new, old)
     detail = f"NDCG@20 is {model:.4f} against {expected:.4f} in the published run"
     if now["split"] not in _STEADY_SPLITS and _figure(new, baseline) < _figure(old, baseline):
         # The newest ratings are harder to predict on some nights, for every system alike.

@@ -12,6 +12,7 @@ from mccr_dist.evaluation.checks.base import DAY, NOT_COMPARED, Check, Evidence,
 _SMALL_GROWTH = 500
 # Without times, nothing tells a young site's growth from ratings that came twice.
 _UNTIMED_GROWTH = 2
+_FEW_EVENTS = 50
 _MAX_UNTIMED_RISE = 0.1
 # Events repeat, but not for most pairs in one night. Such times are those of the export itself.
 _MAX_RENEWED = 0.5
@@ -25,6 +26,21 @@ def input_size(evidence: Evidence, limit: float) -> Check:
     ]
     limit = evidence.widened(limit)
     return worst(findings[:1] if findings[0][0] > limit else findings, limit)
+
+
+def same_events(evidence: Evidence, limit: float) -> Check:
+    """The pairs of users and items can all be there, though one kind of event has gone missing."""
+    now, before = (metrics["input"].get("kinds", {}) for metrics in (evidence.now, evidence.before))
+    rows = [(kind, now.get(kind, {}).get("rows", 0), found["rows"]) for kind, found in before.items()]
+    findings = [
+        (fall(new, old), f"the input has {counts(new, old, f'rows of the kind {kind[:60]!r}')}")
+        for kind, new, old in rows
+        if old >= _FEW_EVENTS
+    ]
+    if not findings:
+        return Check(True, "the published run has no kind of event to compare with")
+    keys = ("input.columns", "input.events.columns", "input.event_weights")
+    return evidence.asked_for(*keys) or worst(findings, evidence.widened(limit))
 
 
 def input_growth(evidence: Evidence, limit: float) -> Check:

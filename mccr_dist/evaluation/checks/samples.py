@@ -28,8 +28,6 @@ STRAY_DATES = 9
 """So many of the newest ratings may be misdated without moving the time that an input is taken to end at."""
 # Up to this share of the users may vanish in a night as closed accounts, however many ratings they had.
 _LEAVERS = 0.01
-# What a shard may record of a rating itself, whatever the thresholds and the split.
-_RECORDED = ("values", "time")
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,8 @@ class Sample:
             kept = span.holds(names)
             user = (np.cumsum(kept) - 1 + sum(map(len, ids)))[shard.user]
             arrays = {"user": user, "item": shard.item, "masks": shard.masks, "liked": in_view(shard.masks, 0)}
-            arrays |= {name: found for name in _RECORDED if (found := getattr(shard, name, None)) is not None}
+            recorded = {"values": shard.values, "time": shard.last_time}  # whatever the thresholds and the split
+            arrays |= {name: found for name, found in recorded.items() if found is not None}
             parts.append({name: array[kept[shard.user]] for name, array in arrays.items()})
             ids.append(names.filter(kept))
         joined = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[0]}

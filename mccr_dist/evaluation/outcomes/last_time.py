@@ -43,5 +43,5 @@ def last_time(graph: GraphStore, run: Callable[..., Iterator[Any]] | None = None
 
 
 def _newest(index: int, graph: GraphStore) -> np.ndarray:
-    time = graph.shard(index).time
+    time = graph.shard(index).last_time
     return np.empty(0, np.int64) if time is None else np.sort(time[time != UNKNOWN_TIME])[-_NEWEST:]

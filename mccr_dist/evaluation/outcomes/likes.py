@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mccr_dist.columns import ITEM, RANK, USER
-from mccr_dist.data.shards import GraphStore
+from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.timeline import UNKNOWN_TIME
-from mccr_dist.data.views import in_view
 from mccr_dist.store.formats import read_table
 from mccr_dist.store.id_types import as_text
 from mccr_dist.store.lists import part_name
@@ -17,6 +16,7 @@ from mccr_dist.store.runs import RunFolder
 
 CUTOFF = 20
 FIGURES = ("hr@20", "recall@20", "ndcg@20")
+_NEVER = np.iinfo(np.int64).max
 _GAINS = 1 / np.log2(np.arange(CUTOFF) + 2)
 
 
@@ -49,12 +49,12 @@ class Span:
 
 @dataclass(frozen=True)
 class NewLikes:
-    """A list never holds what its user already has, so liking such an item again is no new like.
+    """Liking an item again is a new like only where the earlier run's lists could hold it.
 
     Attributes:
         ids: The shard's users who have liked something from the span's start on. `user` counts among them.
         known: Which of them the earlier graph has.
-        had_user, had_item: What they had rated in it.
+        had_user, had_item: What it kept out of their lists.
         user, item, time: The new likes.
     """
 
@@ -71,15 +71,15 @@ class NewLikes:
     @classmethod
     def of(cls, span: Span, index: int) -> "NewLikes":
         shard = span.now.shard(index)
-        time = np.full(len(shard.user), UNKNOWN_TIME) if shard.time is None else shard.time
-        liked = (time >= span.start) & in_view(shard.masks, 0)
+        time = _first_hits(shard, span.start)
+        liked = (time != _NEVER) & shard.hits()
         active, user = np.unique(shard.user[liked], return_inverse=True)
         ids, known = span.now.user_ids(index).take(active), np.zeros(len(active), bool)
         parts = [np.empty((2, 0), np.int64)]
         for part in span.earlier_shards(index) if len(ids) else ():
             earlier, places = span.then.shard(part), _places(span.then.user_ids(part), ids)
             known[places[places >= 0]] = True
-            theirs = places[earlier.user] >= 0
+            theirs = (places[earlier.user] >= 0) & ~earlier.listable
             parts.append(np.stack([places[earlier.user[theirs]], earlier.item[theirs]]))
         had_user, had_item = np.concatenate(parts, axis=1)
         likes = cls(span, index, ids, known, had_user, had_item, user, span.places[shard.item[liked]], time[liked])
@@ -109,6 +109,16 @@ class NewLikes:
         taken = np.sort(_pairs(self.had_user, had)[had >= 0])
         above = np.searchsorted(taken, _pairs(self.user, place)) - np.searchsorted(taken, _pairs(self.user, 0))
         return np.where(place < 0, np.inf, place - above + 1)
+
+
+def _first_hits(shard: Shard, start: int) -> np.ndarray:
+    """The time of each pair's first hit from `start` on."""
+    if shard.time is None:
+        return np.full(len(shard.user), _NEVER)
+    time = np.where((shard.time >= start) & shard.at_first.hits(), shard.time, _NEVER)
+    again = shard.later_hit & (shard.later_time >= start)
+    np.minimum.at(time, shard.later_pair[again], shard.later_time[again])
+    return time
 
 
 def user_figures(user: np.ndarray, ranks: np.ndarray, users: int, length: int = CUTOFF) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from mccr_dist.evaluation.checks import Metrics
+from mccr_dist.evaluation.checks.accuracy import baseline_of
 from mccr_dist.evaluation.report.charts import Bars, Lines, bars, dated_lines, lines
 
 SYSTEMS = {
@@ -16,6 +17,7 @@ SYSTEMS = {
     "without_dials": "Without the dials",
     "popularity": "Popularity",
     "trending": "Trending",
+    "most_bought": "Own most bought",
 }
 _GROUPS = ("Most rated", "Often rated", "Less rated", "Long tail")
 _LOSSES = {"overall": "Overall", "criteria": "Criteria", "contrastive": "Contrastive"}
@@ -68,7 +70,7 @@ def render_report(metrics: Metrics, examples: Sequence[Example]) -> str:
         charts=_charts(metrics),
         examples=examples,
         outcomes=metrics.get("outcomes"),
-        bar="trending" if "trending" in systems else "popularity",
+        bar=baseline_of(metrics["validation"]),
     )
 
 

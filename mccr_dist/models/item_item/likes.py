@@ -86,6 +86,7 @@ class Likes:
 
 def weighted_likes(snapshot: Snapshot, shard: Shard) -> scipy.sparse.csr_matrix:
     """[a shard's users, all items]. A pair's weight is the product of two of these."""
+    shard = snapshot.then(shard)
     liked = snapshot.visible(history := snapshot.history(shard)) & in_view(shard.masks, 0)
     weights = snapshot.weights(history, liked, 2 * HALF_LIFE)
     return shard.liked(snapshot.with_validation, snapshot.graph.info.items, weights)

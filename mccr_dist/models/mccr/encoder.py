@@ -19,8 +19,8 @@ NEIGHBOUR_GAIN = 6.0
 vector, and from a random W the own vectors learn the training pairs by heart before the graph counts."""
 
 
-def _routes(settings: MccrSettings, criteria: int) -> dict[Side, Route]:
-    views = 1 + criteria + settings.dislikes
+def _routes(settings: MccrSettings, criteria: int, kinds: int) -> dict[Side, Route]:
+    views = 1 + criteria + settings.dislikes + kinds
     item_views = views if settings.item_criteria else 1
     if settings.normalisation == "mean":
         return {"user": Route(views, 1, 0), "item": Route(item_views, 1, 0)}
@@ -45,7 +45,10 @@ class MccrEncoder(Encoder):
         self.scored_criteria = criteria = len(sizes.criteria) if settings.criteria else 0
         depth = settings.layers or (1 if self.timed else 2)
         layers = (self.turns * depth)[:depth]
-        self.wire(layers, _routes(settings, criteria), criteria, settings.rating_weights, settings.dislikes)
+        # A kind of event needs a gate to learn its weight, and has no degrees of its own.
+        kinds = len(sizes.kinds) * (settings.gates and settings.normalisation != "mean" and not settings.local_vectors)
+        routes = _routes(settings, criteria, kinds)
+        self.wire(layers, routes, criteria, settings.rating_weights, settings.dislikes, kinds)
         views = self.wiring.routes["user"].views
         for side in self.learned:
             self.add_table(side, "global")

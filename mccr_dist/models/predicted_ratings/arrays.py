@@ -43,7 +43,7 @@ class Ratings:
     @classmethod
     def of(cls, snapshot: Snapshot, shard: Shard, users: np.ndarray | None = None) -> "Ratings":
         """Those of every user of a shard, or of some `users` by their rows in it."""
-        shard = shard if users is None else shard.of_users(users)
+        shard = snapshot.then(shard if users is None else shard.of_users(users))
         assert shard.values is not None
         visible = np.flatnonzero(snapshot.visible(history := snapshot.history(shard)))
         offsets = np.searchsorted(shard.user.take(visible), np.arange(shard.users + 1, dtype=np.int32))

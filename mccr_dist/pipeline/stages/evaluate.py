@@ -10,13 +10,14 @@ import numpy as np
 
 from mccr_dist.evaluation.validation import measure
 from mccr_dist.models.base import Dataset
+from mccr_dist.models.most_bought import MostBoughtScorer
 from mccr_dist.models.predicted_ratings import RatingModel, validation_errors
 from mccr_dist.models.rankers import plain_ranker, spread_out, trending_likes, with_dials
 from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.stages.outcomes import tonights_outcomes
 from mccr_dist.ranking.crowding import crowding
 from mccr_dist.ranking.ranker import Ranker
-from mccr_dist.ranking.scorer import OffsetScorer
+from mccr_dist.ranking.scorer import OffsetScorer, Scorer
 from mccr_dist.store.formats import write_manifest
 
 DIAL_USERS = 1000
@@ -28,7 +29,7 @@ def evaluate(context: Context) -> None:
     graph, data, lists = context.graph, context.dataset("selected"), context.job.lists
     unspread = with_dials(context.ranker("selected"), data, lists)
     ranker = spread_out(unspread, data, lists.spread)
-    systems = {"model": ranker} | _baselines(ranker, data)
+    systems = {"model": ranker} | _baselines(ranker, data, lists.repeats)
     if ranker.popularity != 1 or any(ranker.satisfaction) or lists.spread:
         systems["without_dials"] = replace(ranker, popularity=1, satisfaction=(), crowding=None)
     settings = {name: context.job.for_list(name).lists for name in context.job.named_lists}
@@ -78,11 +79,13 @@ def evaluate(context: Context) -> None:
     write_manifest(context.run / "evaluation.json", evaluation | {"seconds": time.perf_counter() - started})
 
 
-def _baselines(ranker: Ranker, data: Dataset) -> dict[str, Ranker]:
+def _baselines(ranker: Ranker, data: Dataset, repeats: bool) -> dict[str, Ranker]:
     view = int(np.argmax(ranker.purpose))
-    scorers = {"popularity": OffsetScorer(data.snapshot.degrees[:, view])}
+    scorers: dict[str, Scorer] = {"popularity": OffsetScorer(data.snapshot.degrees[:, view])}
     if data.snapshot.clock.dated:
         scorers["trending"] = OffsetScorer(trending_likes(ranker, view))
+    if repeats:
+        scorers["most_bought"] = MostBoughtScorer(data.snapshot)
     return {name: replace(plain_ranker(one, data, one), purpose=ranker.purpose) for name, one in scorers.items()}
 
 

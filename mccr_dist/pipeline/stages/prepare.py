@@ -13,6 +13,7 @@ from mccr_dist import columns, ratings
 from mccr_dist.config.data import Threshold
 from mccr_dist.data import splits, views
 from mccr_dist.data.catalogue import categories_of
+from mccr_dist.data.events import EventRules
 from mccr_dist.data.item_timeline import ItemState, Timeline
 from mccr_dist.data.newcomers import Intake, pushed_items
 from mccr_dist.data.shards import GraphInfo
@@ -23,6 +24,7 @@ from mccr_dist.pipeline.context import Context
 from mccr_dist.pipeline.reading import Reading, catalogue_of
 from mccr_dist.pipeline.stage import PREPARE
 from mccr_dist.pipeline.stages import prepare_tasks as tasks
+from mccr_dist.pipeline.stages.prepare_events import kinds_with_views
 from mccr_dist.pipeline.stages.prepare_tasks import COUNT, Counted
 from mccr_dist.pipeline.stages.prepare_times import LEAST_RETURNING_SHARE, TimePlan, went_by_time
 from mccr_dist.ratings.catalogue.keys import unpadded
@@ -59,6 +61,7 @@ def prepare(context: Context) -> None:
     run.remove(PREPARE.files, "rejected/")
     latest = int(time.time()) + splits.CLOCK_SLACK_SECONDS
     counted, scales, summary = _read_and_clean(context, reading, latest)
+    kinds = kinds_with_views(context, counted, summary)
     pruned, turn = _apply_minimum_counts(context, counted, latest)
     shards = range(len(counted.shards))
 
@@ -71,13 +74,16 @@ def prepare(context: Context) -> None:
 
     firsts = _block_starts(split.counts, len(items))
     shared = (run, turn, splitter, items[columns.ITEM].combine_chunks(), cuts, scales[columns.OVERALL], ends)
-    written = list(engine.scan(tasks.write_shard, shards, *shared, len(firsts) - 1))
+    rules = EventRules.of(context.job, kinds)
+    written = list(engine.scan(tasks.write_shard, shards, *shared, len(firsts) - 1, rules))
     users, roles = [one.users for one in written], [one.roles for one in written]
     distribution = np.sum([one.distribution_sum for one in written], axis=0)
     degrees, uncounted = _write_timeline(context, written, split, firsts, len(cuts))
     _require_likes(degrees[:, :, 0].sum(1), cuts[columns.OVERALL])
     context.graph.write_items(items, *degrees)
     summary["warnings"] += split.warnings
+    if rules.keep_out is not None and ends is None:
+        summary["warnings"].append("without a split by time, a user's own items are ranked by their counts alone")
 
     summary |= {
         "split": splitter.settings.kind,
@@ -108,6 +114,7 @@ def prepare(context: Context) -> None:
         shard_judges=[one.judges for one in written],
         timed=ends is not None,
         valued=True,
+        kinds=kinds,
         unrated_items=len(items) - rated,
         **catalogued,
         seconds=time.perf_counter() - started,
@@ -183,8 +190,9 @@ def _write_timeline(
     if split.ends is not None:
         cut = int(np.searchsorted(split.ends, split.splitter.cut_time, "right"))
         clock, sampled = Clock(split.ends, elapsed, cut), max(int(np.count_nonzero(split.counts)), 1)
+    changes = [one.changes for one in written if one.changes]
     intake = Intake.of(clock, np.sum([one.newcomers for one in written], axis=0))
-    shared = (context.run, [one.staged for one in written], firsts, view_count, clock, sampled, intake)
+    shared = (context.run, [one.staged for one in written], changes, firsts, view_count, clock, sampled, intake)
     blocks = context.engine.map(tasks.write_block, range(len(firsts) - 1), *shared)
     *states, degrees, uncounted = zip(*blocks, strict=True)
     at_cut, now = (ItemState.joined([*parts]) for parts in states)

@@ -34,7 +34,7 @@ class Ratings:
         """Read every shard of `graph`."""
         parts = []
         for index in range(graph.info.shards):
-            shard = graph.shard(index)
+            shard = graph.shard(index).as_of(with_validation)
             values = shard.values
             if values is None:
                 values = np.stack([in_view(shard.masks, view) for view in range(len(graph.info.views))], axis=1)
