@@ -52,6 +52,8 @@ def credit(ranker: Ranker, users: UserBatch, items: np.ndarray) -> np.ndarray:
 def because(ranker: Ranker, users: UserBatch, lists: Lists) -> np.ndarray:
     """[users, n]: the related favourite that adds most to each listed item's score, or -1."""
     found, vectors = np.full(lists.items.shape, -1), ranker.model.item_vectors
+    if lists.fallback.all():  # as on the driver, which may not have the vectors
+        return found
     if (key := (because, ranker.model)) not in users.memo:
         vectors = torch.zeros(users.rated.shape[1], 0) if vectors is None else vectors
         users.memo[key] = _favourites(users), vectors.cpu().contiguous().numpy()

@@ -1,5 +1,6 @@
 """One embedded Ray, and one two-worker run on it, beside the same job in this process."""
 
+import functools
 import json
 import os
 import threading
@@ -234,9 +235,16 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharde
     settings = settings_for(tmp_path, FRAME[~FRAME.item_id.isin(["i1", "i2", "i3"])], JOB, site)
     sharded = TWO_WORKERS | {"train": {"shard_above": 0}}
     local = folder_of(api.run(settings, progress=False))
+    weights = ModelStore.weights
+
+    @functools.wraps(weights)  # so that a task is sent the real one
+    def but_for_the_tables(self, which, info, component="model", service=None):
+        assert component != "model"
+        return weights(self, which, info, component, service)
+
     with monkeypatch.context() as on_the_driver:  # which must never hold a whole table
         on_the_driver.delattr(ParameterService, "pull")
-        on_the_driver.delattr(ModelStore, "weights")
+        on_the_driver.setattr(ModelStore, "weights", but_for_the_tables)
         on_ray = folder_of(api.run(settings, progress=False, **sharded))
         refreshed = folder_of(api.refresh(output=settings["output"], progress=False))
     assert_same_lists(*(pd.read_parquet((run / "topn").uri) for run in (on_ray, refreshed)))

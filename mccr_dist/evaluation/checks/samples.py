@@ -6,6 +6,7 @@ The users are those whose hashes come first. So they are a random sample, the sa
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -213,7 +214,8 @@ class Matched:
             ratings["untimed"] = int(((before != UNKNOWN_TIME) & (after == UNKNOWN_TIME)).sum())
             times = new.recorded["time"]
             days = len(np.unique(times[times > self.old_end] // DAY))
-            found["ends"] = {"before": self.old_end, "now": newest(times), "days": days}
+            ends: dict[str, Any] = {"before": self.old_end, "now": newest(times), "days": days}
+            found["ends"] = ends
         return found | {"ratings": ratings}
 
     def listed(self, run: RunFolder, name: str | None, span: Span) -> Listed:
