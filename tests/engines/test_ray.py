@@ -233,8 +233,8 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharde
         "similar.top_n": 3,
     }
     settings = settings_for(tmp_path, FRAME[~FRAME.item_id.isin(["i1", "i2", "i3"])], JOB, site)
-    sharded = TWO_WORKERS | {"train": {"shard_above": 0}}
-    local = folder_of(api.run(settings, progress=False))
+    sharded = {"train": {"shard_above": 0}}
+    local = folder_of(api.run(settings, progress=False, **sharded))
     weights = ModelStore.weights
 
     @functools.wraps(weights)  # so that a task is sent the real one
@@ -245,7 +245,7 @@ def test_a_run_by_time_with_a_catalogue_and_rules_is_the_same_on_ray_with_sharde
     with monkeypatch.context() as on_the_driver:  # which must never hold a whole table
         on_the_driver.delattr(ParameterService, "pull")
         on_the_driver.setattr(ModelStore, "weights", but_for_the_tables)
-        on_ray = folder_of(api.run(settings, progress=False, **sharded))
+        on_ray = folder_of(api.run(settings, progress=False, **sharded, **TWO_WORKERS))
         refreshed = folder_of(api.refresh(output=settings["output"], progress=False))
     assert_same_lists(*(pd.read_parquet((run / "topn").uri) for run in (on_ray, refreshed)))
     one, two = (read_arrays(run / "model/final.safetensors") for run in (local, on_ray))
