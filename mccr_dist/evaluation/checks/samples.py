@@ -83,8 +83,8 @@ class Sample:
             kept = span.holds(names)
             user = (np.cumsum(kept) - 1 + sum(map(len, ids)))[shard.user]
             arrays = {"user": user, "item": shard.item, "masks": shard.masks, "liked": in_view(shard.masks, 0)}
-            recorded = {"values": shard.values, "time": shard.last_time}  # whatever the thresholds and the split
-            arrays |= {name: found for name, found in recorded.items() if found is not None}
+            own = {"values": shard.values, "time": shard.last_time}  # whatever the thresholds and the split
+            arrays |= {name: found for name, found in own.items() if found is not None}
             parts.append({name: array[kept[shard.user]] for name, array in arrays.items()})
             ids.append(names.filter(kept))
         joined = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[0]}

@@ -336,7 +336,7 @@ def write_block(
     entries = [item, period, counts, points]
     if changes:
         more = _read_changes(run, changes, range(first, stop), view_count)
-        for own, some in zip(degrees, (more[1] < clock.cut, slice(None)), strict=True):
+        for own, some in zip(degrees, (more[1] < clock.cut, np.ones(len(more[1]), bool)), strict=True):
             np.add.at(own, more[0][some], more[2][some])
         entries = [np.concatenate(both) for both in zip(entries, more, strict=True)]
     block = Block.of(clock, size, *entries)
