@@ -127,7 +127,8 @@ def assert_same_lists(found, expected, tolerance=1e-5):
     found, expected = (one.drop(columns="rank").set_index([owner, item]) for one in (found, expected))
     assert found.index.is_unique
     in_both = found.index.intersection(expected.index)
-    assert_close(found.loc[in_both], expected.loc[in_both])
+    # A column of integer ids becomes floats in pandas if any of its rows is null.
+    assert_close(found.loc[in_both], expected.loc[in_both], check_dtype=False)
     for one in (found, expected):
         alone = one.drop(in_both).reset_index()
         np.testing.assert_allclose(
