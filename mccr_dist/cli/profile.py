@@ -27,6 +27,7 @@ def print_profile(recommender: Recommender, user: str, ratings: pa.Table, listed
     shown |= {columns.SCORE: found[columns.SCORE], columns.SOURCE: found[columns.SOURCE]} | predicted
     reasons = found.get(columns.BECAUSE, [])
     names = recommender.item_names(reasons)
+    shown[columns.REASON] = found.get(columns.REASON, [])
     _print(shown | {"because they liked": [name or item for name, item in zip(names, reasons, strict=False)]})
 
 

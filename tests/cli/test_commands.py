@@ -96,7 +96,9 @@ def test_show_prints_a_users_list(mccr):
     history, _, listed = mccr(f"show out {user} -n 3").out.partition("Their list")
     assert [line.split()[1] for line in listed.splitlines()[1:]] == ["item_id", *items[:3]]
     assert f"The {ratings[ratings.user_id == user].nlargest(1, 'time').item_id.item()} " in history.splitlines()[2]
-    assert "because they liked" in listed and "What drives their overall rating" in history
+    assert ("because they liked" in listed) == any(row["because_item_id"] for row in rows[:3])
+    assert all(row["reason"] in line for row, line in zip(rows[:3], listed.splitlines()[2:], strict=True))
+    assert "What drives their overall rating" in history
     assert {len(number) for number in re.findall(r"\d\.(\d+)", history + listed)} == {2}
     code, out, err = mccr("show out nobody --json")
     assert code == 0 and "gets the fallback list" in err

@@ -23,7 +23,7 @@ def test_an_interrupted_forget_is_finished_by_a_rollback_and_a_repeat(minio, buc
         raise Crash
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr("mccr_dist.operations.erasing.write_manifest", crash)
+        patch.setattr("mccr_dist.operations.manifests.write_manifest", crash)
         forget(output, USER)
     rollback(Location.of(output), erase=erase_forgotten)
     assert published(output, minio.fs) == ("a", others(before))
