@@ -19,8 +19,11 @@ from mccr_dist.store.formats import from_stored, map_arrays, read_arrays, write_
 POINTS = 100
 HALF_LIVES = np.array([1 / 16, 1 / 4, 1, 4, 16])
 """In windows. An item's *recent* ratings are those under the fourth."""
-SAMPLE_ITEMS = 1 << 15
-"""With more items than this, a sample of about so many stands for all at each moment of training."""
+SAMPLE_ITEMS = 1 << 18
+"""With more items than this, a sample of about so many stands for all at each moment of training.
+
+It must be many times a micro-batch's negatives. An item outside it is only ever pushed up, which spoils the model.
+"""
 _RECENT = 4
 _SEARCHES = 32
 
@@ -186,11 +189,15 @@ class Timeline:
             return self.block(0).state(self.clock, self.clock.now(with_validation))
         return from_stored(ItemState, read_arrays(self._state_file(with_validation)))
 
+    @cached_property
+    def _all_items(self) -> np.ndarray:
+        return np.arange(self.items, dtype=np.int32)
+
     def sample(self, moment: int) -> tuple[np.ndarray, np.ndarray]:
         """Items that stand for all at a moment, and for how many each stands."""
         place = np.flatnonzero(self.clock.training_moments == moment)
         if not len(place) or not len(self.block(0).sample_starts):
-            return np.arange(self.items, dtype=np.int32), np.ones(self.items, np.float32)
+            return self._all_items, np.broadcast_to(np.float32(1), self.items)
         items, chances = [], []
         for first, block in zip(self._index["firsts"].tolist(), map(self.block, self.blocks), strict=False):
             chosen = slice(*block.sample_starts[place[0] : place[0] + 2])

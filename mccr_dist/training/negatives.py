@@ -115,9 +115,12 @@ class Pool:
     def of(cls, counts: np.ndarray, items: np.ndarray | None = None, stands_for: np.ndarray | None = None) -> "Pool":
         rated = np.flatnonzero(counts)
         items = (rated if items is None else items[rated]).astype(np.int32)
-        stands_for = np.ones(len(rated), np.float32) if stands_for is None else stands_for[rated]
+        sampled = stands_for is not None and (stands_for != 1).any()
+        stands_for = (
+            stands_for[rated] if stands_for is not None and sampled else np.broadcast_to(np.float32(1), len(rated))
+        )
         cumulative, even = np.cumsum(np.sqrt(counts[rated], dtype=np.float64) * stands_for), items
-        if (stands_for != 1).any():
+        if sampled:
             weights = np.cumsum(stands_for, dtype=np.float64)
             even = items[np.searchsorted(weights, (np.arange(len(items)) + 0.5) * (weights[-1] / len(items)))]
         return cls(items, stands_for, cumulative / cumulative[-1:], even, float(counts.max(initial=1)))
