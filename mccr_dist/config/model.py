@@ -19,7 +19,7 @@ class LossSettings(Section):
 
     kind: Literal["softmax", "bpr", "cpr"] = "softmax"
     """The loss on the overall view. The criterion views use CPR with `cpr`, and otherwise BPR."""
-    negatives: int = Field(default=512, ge=1)
+    negatives: int = Field(default=256, ge=1)
     """Draws of the negatives that a group of users shares, for `softmax`."""
     negative_users: Annotated[int | None, Earlier(None)] = Field(default=256, ge=1)
     """The most users in such a group; null for a whole micro-batch."""

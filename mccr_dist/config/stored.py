@@ -4,7 +4,7 @@ A stored job names every setting of its day, so a changed default never reaches 
 annotated with `Earlier`, and one that goes needs an entry here. The test of the format-1 fixture fails until it has.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,7 +24,7 @@ def _added(section: BaseModel, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 ADDED = dict(_added(Job()))
 """By dotted key, the value that behaves as the releases before the setting did."""
-CHANGED_DEFAULTS: list[tuple[str, Any, Any]] = [
+_SINCE_THE_FIRST_RELEASE = [
     ("split.kind", "random", "auto"),
     ("model.layers", 2, None),
     ("item_item.max_items", 12_000, None),
@@ -42,9 +42,12 @@ CHANGED_DEFAULTS: list[tuple[str, Any, Any]] = [
     ("train.learning_rate", 1e-3, 3e-3),
     ("train.validate_every", 100, 20),
 ]
-"""A dotted key, its default in the first release, and today's."""
-CAME_WITH_THOSE = "train.shard_above"
-"""A stored job that has this key was written under today's defaults."""
+CHANGED_DEFAULTS: dict[str, Sequence[tuple[str, Any, Any]]] = {
+    "train.shard_above": _SINCE_THE_FIRST_RELEASE,
+    "lists.spread": [("loss.negatives", 512, 256)],
+}
+"""Dotted keys, each with its earlier default and today's, under a key that came with the change: a stored job that
+lacks that one was written under the earlier defaults."""
 REMOVED: set[str] = set()
 """The dotted keys that are no longer read."""
 

@@ -34,8 +34,9 @@ class TrainSettings(Section):
     min_steps: int = Field(default=20, ge=0)
     """Early stopping waits this long, since validation can dip at first."""
     validate_every: int | None = Field(default=None, ge=1)
-    """Steps between validations, each followed by a checkpoint. By default 5 from step 20, and later about a sixth
-    of the steps so far; a checkpoint is then skipped where it would cost over 3% of the training since the last."""
+    """Steps between validations, each followed by a checkpoint. By default 20 in a warm-up, otherwise 5 from step 20,
+    and later about a sixth of the steps so far; a checkpoint is then skipped where it would cost over 3% of the
+    training since the last."""
     patience: int = Field(default=2, ge=1)
     """Stop after this many validations without a gain of `min_gain`."""
     min_gain: float = Field(default=0.003, ge=0)

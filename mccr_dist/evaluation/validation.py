@@ -20,6 +20,7 @@ from mccr_dist.ranking.scorer import UserBatch
 K = TypeVar("K")
 TASK_USERS = 1500
 """More users than this are spread over several tasks."""
+SHORTLIST = 150
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,16 @@ def measure(
     run: Callable[..., Iterator[Any]],
     most_users: int,
     fewer: Mapping[K, int] | None = None,
+    alike: bool = False,
 ) -> dict[K, ListTally]:
-    """Each ranker's tally, with a task of `run` for each shard that is needed. Some may be given `fewer` users."""
+    """Each ranker's tally, with a task of `run` for each shard that is needed. Some may be given `fewer` users.
+
+    Rankers that are `alike` only reorder the first one's best `SHORTLIST` items, which is close enough to choose by.
+    """
     totals: dict[K, ListTally] = {}
     quotas = {name: _quota(graph.info, min(most_users, (fewer or {}).get(name, most_users))) for name in rankers}
-    for part in run(_measure_shard, range(max(shards for shards, _ in quotas.values())), graph, rankers, quotas):
+    needed = range(max(shards for shards, _ in quotas.values()))
+    for part in run(_measure_shard, needed, graph, rankers, quotas, alike):
         totals |= {name: totals[name] + tally if name in totals else tally for name, tally in part.items()}
     return totals
 
@@ -73,7 +79,7 @@ def _quota(graph: GraphInfo, most_users: int) -> tuple[int, int]:
 
 
 def _measure_shard(
-    index: int, graph: GraphStore, rankers: Mapping[K, Ranker], quotas: Mapping[K, tuple[int, int]]
+    index: int, graph: GraphStore, rankers: Mapping[K, Ranker], quotas: Mapping[K, tuple[int, int]], alike: bool
 ) -> dict[K, ListTally]:
     """Rankers with the same judges take them a block at a time, and so share what their scores have in common."""
     panels: dict[tuple[int, tuple[float, ...]], list[K]] = {}
@@ -88,8 +94,13 @@ def _measure_shard(
         judges, lists = Judges.of(everyone, *panel), {name: list[np.ndarray]() for name in names}
         rows = np.arange(len(judges.users))
         for block in [*rankers[names[0]].blocks(rows, judges.users)] or [rows]:
+            users, n = judges.users[block], max(CUTOFFS)
+            shortlists = rankers[names[0]].lists(users, SHORTLIST) if alike else None
             for name in names:
-                lists[name].append(rankers[name].lists(judges.users[block], max(CUTOFFS)).items)
+                ranker = rankers[name]
+                lists[name].append(
+                    ranker.reordered(users, shortlists, n) if shortlists else ranker.lists(users, n).items
+                )
         tallies |= {name: judges.tally(np.concatenate(lists[name]), classes) for name in names}
     return {name: tallies[name] for name in rankers if name in tallies}
 

@@ -6,7 +6,7 @@ from typing import Any
 from mccr_dist.config import Job, build_job
 from mccr_dist.config.effects import changed_keys, under
 from mccr_dist.config.loading import flatten
-from mccr_dist.config.stored import ADDED, CAME_WITH_THOSE, CHANGED_DEFAULTS
+from mccr_dist.config.stored import ADDED, CHANGED_DEFAULTS
 from mccr_dist.errors import InputError
 from mccr_dist.pipeline.stage import PREPARE, STAGES, TRAIN, Stage
 from mccr_dist.store import Location, SourceFile, forgotten, list_inputs
@@ -113,8 +113,9 @@ def require_same_settings(run: RunFolder, job: Job, whole: bool) -> None:
 def as_begun(run: RunFolder, job: Job) -> Job:
     """The job with the defaults that the run began under, where an upgrade has changed them since."""
     written, now = flatten(written_settings(run)), flatten(job.model_dump(mode="json"))
-    kept = {key: old for key, old, new in CHANGED_DEFAULTS if (written.get(key), now.get(key)) == (old, new)}
-    return build_job(job.model_dump(mode="json"), kept) if kept and CAME_WITH_THOSE not in written else job
+    changes = [change for newer, changed in CHANGED_DEFAULTS.items() if newer not in written for change in changed]
+    kept = {key: old for key, old, new in changes if (written.get(key), now.get(key)) == (old, new)}
+    return build_job(job.model_dump(mode="json"), kept) if kept else job
 
 
 def _added_since(run: RunFolder) -> set[str]:

@@ -100,6 +100,15 @@ class Ranker:
         scores, items, new = self.new_items.merged(scores, items, users.reserved, n)
         return Lists(scores, items, fallback, new)
 
+    def reordered(self, users: UserBatch, shortlists: Lists, n: int) -> np.ndarray:
+        """[users, n]: the best of each user's shortlist. A fallback list stays as it is."""
+        items = shortlists.items
+        if not len(items):
+            return items[:, :n]
+        scores = self.score(users).at(items).cpu().masked_fill_(torch.from_numpy(items < 0), -torch.inf)
+        best = np.take_along_axis(items, scores.topk(min(n, items.shape[1])).indices.numpy(), 1)
+        return np.where(shortlists.fallback[:, None], items[:, :n], best)
+
     def needs_fallback(self, users: UserBatch) -> np.ndarray:
         unknown = (np.diff(users.liked.indptr) == 0) & ((np.diff(users.rated.indptr) == 0) | (not self.model.timed))
         return unknown & (self.fallback is not None)

@@ -17,7 +17,7 @@ from mccr_dist.data.features import History
 from mccr_dist.data.shards import GraphStore, Shard
 from mccr_dist.data.snapshot import Snapshot
 from mccr_dist.data.views import in_view
-from mccr_dist.jit import cached_jit
+from mccr_dist.jit import AHEAD, cached_fast_jit, cached_jit, prefetch
 from mccr_dist.ranking.topn import top_n
 from mccr_dist.ranking.topn_pruned import pruned_top_n
 from mccr_dist.ranking.topn_single import single_top_n
@@ -154,10 +154,13 @@ class Scores:
     def at(self, listed: np.ndarray) -> Tensor:
         """[U, n]: each user's scores of their own items [U, n]."""
         items = torch.from_numpy(listed).to(self.items.device).clamp(min=0)
-        size = max((1 << 12) // max(listed.shape[1], 1), 1)
-        few = len(items) <= size
-        blocks = [(self.users, items)] if few else zip(self.users.split(size), items.split(size), strict=True)
-        scores = torch.cat([(own[:, None] @ functional.embedding(rows, self.items).mT)[:, 0] for own, rows in blocks])
+        if items.device.type == "cpu":
+            factors = (part.detach().contiguous().numpy() for part in (self.users, self.items, items))
+            scores = torch.from_numpy(_listed_dots(*factors))
+        else:
+            size = max((1 << 18) // max(listed.shape[1], 1), 1)
+            blocks = zip(self.users.split(size), items.split(size), strict=True)
+            scores = torch.cat([(own[:, None] @ functional.embedding(at, self.items).mT)[:, 0] for own, at in blocks])
         if self.offset is not None:
             scores += self.offset[items]
         if self.head is not None:
@@ -207,6 +210,19 @@ def with_values(matrix: scipy.sparse.csr_matrix, values: np.ndarray) -> scipy.sp
     other = copy.copy(matrix)
     other.data = values
     return other
+
+
+@cached_fast_jit
+def _listed_dots(users: np.ndarray, items: np.ndarray, listed: np.ndarray) -> np.ndarray:
+    dots, last = np.empty(listed.shape, np.float32), listed.shape[1] - 1
+    for row in range(len(listed)):
+        for place in range(listed.shape[1]):
+            prefetch(items, listed[row, min(place + AHEAD, last)])
+            item, total = np.uint64(listed[row, place]), np.float32(0)
+            for j in range(items.shape[1]):
+                total += users[row, j] * items[item, j]
+            dots[row, place] = total
+    return dots
 
 
 @cached_jit

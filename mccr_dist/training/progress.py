@@ -64,6 +64,8 @@ class Progress:
         if settings.validate_every:
             return self.step % settings.validate_every == 0
         done, due = self.step - self.phase_start, FIRST_SYNC
+        if self.step < self.first_eligible:  # a validation in the warm-up only shows how training goes
+            return done % FIRST_SYNC == 0
         while due < done:
             due += 5 * max(due // 30, 1)
         return due == done

@@ -19,6 +19,9 @@ from mccr_dist.training.negatives import Pool
 REACH = 0.3
 """A moment's chance falls by e over this share of the ratings, going back."""
 _EARLIEST = 0.1
+TARGETS = 3000
+"""A micro-batch needs no more targets than this, or than an eighth of the items. Beyond that, it draws its users."""
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class TimedBatchMaker:
@@ -34,9 +37,10 @@ class TimedBatchMaker:
         self._cumulative = np.cumsum(chances) / chances.sum()
 
     def make(self, step: int, slot: int) -> MicroBatch:
-        """A late moment costs more than an early one. So the second half of a step's slots mirrors the draws of the
-        first, which gives the workers about equal loads."""
-        draw = np.random.default_rng([self._job.seed, step, slot % self._pairs, 1]).random()
+        """The draws advance by the golden ratio, so that any few steps cover the moments evenly. A late moment costs
+        more than an early one, so the second half of a step's slots mirrors the first, to even the workers' loads."""
+        start = np.random.default_rng([self._job.seed, 1]).random()
+        draw = (start + (step * self._pairs + slot % self._pairs) * _GOLDEN_RATIO) % 1
         place = np.searchsorted(self._cumulative[:-1], draw if slot < self._pairs else 1 - draw)
         return self.at(int(self._moments[place]), np.random.default_rng([self._job.seed, step, slot]))
 
@@ -45,6 +49,9 @@ class TimedBatchMaker:
         edges, history, clock = self.edges, self.edges.history, self.edges.snapshot.clock
         end = min(int(np.searchsorted(clock.elapsed, clock.elapsed[moment] + clock.window)), edges.snapshot.moment)
         coming = np.flatnonzero(edges.visible & (history.period >= moment) & (history.period < end))
+        if len(coming) > (most := max(TARGETS, edges.snapshot.graph.info.items // 8)):
+            drawn = rng.random(edges.shard.users) < most / len(coming)
+            coming = coming[drawn.take(edges.shard.user.take(coming))]
         active = np.zeros(edges.shard.users, bool)
         active[edges.shard.user.take(coming)] = True
         past = edges.at(moment, None if any("item" in sides for sides in edges.wiring.layers) else active)

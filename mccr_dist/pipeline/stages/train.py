@@ -41,7 +41,8 @@ def _best_blend(context: Context, recipe: Recipe, info: ModelInfo, blends: list[
     data = context.dataset("selected")
     ranker = load_ranker(recipe, ModelStore(context.run), info, data, context.service)
     rankers = {index: recipe.blended(ranker, blend, data) for index, blend in enumerate(blends)}
-    best = blends[best_of([*measure(rankers, data.graph, data.map, context.job.train.validation_users).values()])]
+    tallies = measure(rankers, data.graph, data.map, context.job.train.validation_users, alike=True)
+    best = blends[best_of([*tallies.values()])]
     weights = " and ".join(f"{name.replace('_', '-')} weight {weight:g}" for name, weight in best.items())
     context.emit(Notice(f"{weights}, chosen on validation"))
     return best
