@@ -187,6 +187,8 @@ def test_no_model_is_kept_before_every_shard_has_been_trained_on(tmp_path, monke
 def test_by_default_validations_come_further_apart_as_training_goes_on():
     due = [step for step in range(1, 130) if Progress(400, step=step).sync_is_due(TrainSettings())]
     assert due == [20, 25, 30, 35, 40, 45, 50, 55, 60, 70, 80, 90, 105, 120]
+    due = [step for step in range(1, 90) if Progress(400, step=step, first_eligible=60).sync_is_due(TrainSettings())]
+    assert due == [20, 40, 60, 70, 80]
 
 
 def test_the_users_of_some_shards_stand_for_all_in_a_validation(tiny):

@@ -8,6 +8,7 @@ import torch
 from mccr_dist.graph.edges import ShardEdges
 from mccr_dist.models.losses import loss_terms
 from mccr_dist.models.propagation import embed_items, embed_users, item_sums
+from mccr_dist.training import timed_batches
 from mccr_dist.training.timed_batches import TimedBatchMaker
 from tests.helpers import item_ids, prepared, small_job, synthetic, user_ids
 from tests.parts import UNLIMITED, assert_close, edges_for, encoder_for
@@ -88,3 +89,27 @@ def test_every_loss_trains_taste_and_exposure_together(graph, kind):
     assert "item_bias" not in encoder.tables
     for weight in (encoder.tables["item_global"], *encoder.exposure.parameters()):
         assert torch.isfinite(weight.grad).all() and weight.grad.abs().sum() > 0
+
+
+def test_a_few_steps_cover_the_moments_as_evenly_as_their_chances_say(graph, monkeypatch):
+    job = small_job(BY_TIME)
+    encoder = encoder_for(job, graph)
+    maker = TimedBatchMaker(edges_for(encoder, graph), job, encoder)
+    monkeypatch.setattr(maker, "at", lambda moment, _: moment)
+    drawn = np.array([maker.make(step, 0) for step in range(34)])
+    assert np.abs((drawn[:, None] <= maker._moments).mean(0) - maker._cumulative).max() < 2 / 34
+
+
+def test_a_window_with_too_many_targets_keeps_all_those_of_some_users(graph, monkeypatch):
+    job = small_job(BY_TIME)
+    encoder = encoder_for(job, graph)
+
+    def targets():
+        batch = TimedBatchMaker(edges_for(encoder, graph), job, encoder).at(moment_of(graph), np.random.default_rng(0))
+        return pd.Series(batch.blocks.nodes["user"][batch.softmax.pairs.users].numpy()).value_counts()
+
+    everyone = targets()
+    monkeypatch.setattr(timed_batches, "TARGETS", 40)
+    some = targets()
+    assert 0.15 < some.sum() / everyone.sum() < 0.6
+    assert some.to_dict() == everyone[some.index].to_dict()
