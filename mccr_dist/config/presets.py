@@ -57,5 +57,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "loss": {"kind": "cpr", "row_l2": 0.04},
         "train": {"validate_every": 10, "min_steps": 40, "refit_share": 1},
         "item_item": {"enabled": False},
+        "lists": {"popularity": 0.95},
     },
 }

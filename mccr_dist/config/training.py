@@ -43,9 +43,10 @@ class TrainSettings(Section):
     """The relative rise in NDCG@20 that counts as a gain."""
     validation_users: int = Field(default=5000, ge=1)
     """The most users that a validation during training scores."""
-    refit_share: float = Field(default=0.25, ge=0)
+    refit_share: float | None = Field(default=None, ge=0)
     """After selection, train with the validation rows too, for this share of the best model's steps. From 1 up the
-    refit starts afresh; below, it continues from the best model; 0 only adds the rows to the graph."""
+    refit starts afresh; below, it continues from the best model; 0 only adds the rows to the graph. By default
+    0.25, or 1 for ratings without times that average under 40 an item."""
     warm_start: bool = False
     """Start from the published model, where there is one that fits."""
     warm_share: float = Field(default=0.15, gt=0, le=1)

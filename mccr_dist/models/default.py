@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from mccr_dist.models.base import Dataset, Model
 from mccr_dist.models.dislikes import away_from_dislikes
-from mccr_dist.models.item_item.blending import beside_model, sharpened
+from mccr_dist.models.item_item.blending import RESHAPING, beside_model, reshaped
 from mccr_dist.models.item_item.component import ItemItemModel
 from mccr_dist.models.predicted_ratings import PredictedRatings
 from mccr_dist.models.recipe import Blend, Recipe
@@ -19,7 +19,10 @@ DATED_BLENDS = [
 ]
 UNDATED_BLENDS = [{"model": 1.0, "item_item": weight} for weight in (0.75, 0, 0.3, 2)]
 REPEAT_ODDS = (0.4, 2.5)
-SHARPENED_BLEND = {"model": 1.0, "item_item": 0.5, "sharpening": 1.7}
+RESHAPED_BLENDS = [
+    *({"model": 1.0, "item_item": weight, "sharpening": 1.7} for weight in (0.5, 0.3)),
+    {"model": 1.0, "item_item": 2, "flattening": 0.5},
+]
 
 
 class Default(Recipe):
@@ -63,13 +66,12 @@ class Default(Recipe):
     def _blends_of_new_items(self, data: Dataset, earlier: Blend, kept: set[str]) -> list[Blend]:
         if "item_item" not in self.model.sections:
             return [{"model": 1.0, "item_item": 0}]
-        blends = DATED_BLENDS if self.by_time and data.snapshot.clock.dated else [*UNDATED_BLENDS, SHARPENED_BLEND]
+        blends = DATED_BLENDS if self.by_time and data.snapshot.clock.dated else UNDATED_BLENDS + RESHAPED_BLENDS
         blends = [earlier] if "item_item" in kept else blends
         if (given := self.job.item_item.weight if self.job.item_item.enabled else 0) is None:
             return blends
         fixed = {blend["model"]: blend | {"item_item": given} for blend in blends}
-        return [{name: weight for name, weight in blend.items() if name != "sharpening"} for blend in fixed.values()]
+        return [{name: weight for name, weight in blend.items() if name not in RESHAPING} for blend in fixed.values()]
 
     def blended(self, ranker: Ranker, blend: Blend, data: Dataset) -> Ranker:
-        ranker = replace(ranker, weights=blend)
-        return sharpened(ranker, data) if blend.get("sharpening") else ranker
+        return reshaped(replace(ranker, weights=blend), data)

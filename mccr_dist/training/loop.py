@@ -21,7 +21,7 @@ from mccr_dist.training.feed import Feed
 from mccr_dist.training.learner import TERMS, Learner
 from mccr_dist.training.memory import reuse_freed_memory
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.task import TrainingTask
+from mccr_dist.training.task import TrainingTask, refit_share
 
 # Reading the loss makes the host wait for the GPU, so there the ranks confer only now and then.
 GPU_STEPS_BETWEEN_REPORTS = 10
@@ -43,6 +43,7 @@ class Trainer:
         self._emit, self._stop_requested = emit, stop_requested
         self._announce: Emit = emit if ranks.rank == 0 else lambda event: None
         self._begin()
+        self._refit_share = refit_share(task.job, task.graph.info, getattr(self.learner.model, "timed", False))
         self._pusher = task.service and task.service.pusher(ranks.rank, ranks.size, emit)
         self._losses: dict[str, float] = {}
         self._clock = time.perf_counter()
@@ -95,7 +96,7 @@ class Trainer:
     def _steps_averaged(self) -> int:
         """A phase that begins from trained weights has an average that is worth keeping."""
         progress = self.progress
-        return progress.step - progress.phase_start if progress.starts_afresh(self._settings) else 10**9
+        return progress.step - progress.phase_start if progress.starts_afresh(self._refit_share) else 10**9
 
     def _confer(self, terms: torch.Tensor) -> bool:
         """Add up the ranks' losses, and say whether any was asked to stop."""
@@ -123,8 +124,8 @@ class Trainer:
         if progress.record(point.get("ndcg@20"), self._settings):
             self.learner.keep_as_best()
         if progress.step >= progress.phase_end:
-            progress.start_refit(self._settings)
-            afresh = progress.starts_afresh(self._settings) or (progress.warm_from and self._settings.refit_share)
+            progress.start_refit(self._refit_share)
+            afresh = progress.starts_afresh(self._refit_share) or (progress.warm_from and self._refit_share)
             begun = self._task.begin(True) if afresh else None
             if begun and begun[1].warm_from == progress.warm_from:  # a warm start's source may be gone by now
                 self.learner.start_again(begun[0])

@@ -84,13 +84,13 @@ class Progress:
             self.phase_end = self.step
         return improved
 
-    def starts_afresh(self, settings: TrainSettings) -> bool:
+    def starts_afresh(self, refit_share: float) -> bool:
         """Whether the current phase begins from untrained weights."""
-        return not self.warm_from and (not self.refitting or settings.refit_share >= 1)
+        return not self.warm_from and (not self.refitting or refit_share >= 1)
 
-    def start_refit(self, settings: TrainSettings) -> None:
+    def start_refit(self, refit_share: float) -> None:
         steps = self.step if self.warm_from else self.best_step
-        share = min(settings.refit_share, 1) if self.warm_from else settings.refit_share
+        share = min(refit_share, 1) if self.warm_from else refit_share
         self.cold_steps = self.cold_steps or self.step
         self.refitting, self.phase_start = True, self.step
         self.phase_end = self.step + math.ceil(share * steps)

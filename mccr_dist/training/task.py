@@ -13,6 +13,7 @@ from mccr_dist.training.progress import Progress
 
 RESIDENT_RATINGS = 16_000_000
 """A rank keeps shards in memory up to about this many ratings, and reads the rest each time that it needs them."""
+SPARSE = 40
 VALIDATED_RATINGS = 3_000_000
 VALIDATED_ITEMS = 150_000
 """With sharded tables, a validation during training ranks this many of the most rated items."""
@@ -36,6 +37,13 @@ class TrainingTask:
 def micro_batches(job: Job, shards: int) -> int:
     """How many make a step. It follows from the data and never from the workers, so that they all train one model."""
     return job.train.micro_batches or max(min(shards, 4), 1 << shards.bit_length() >> 6)
+
+
+def refit_share(job: Job, graph: GraphInfo, timed: bool = False) -> float:
+    """With few ratings an item, going on from the best model mostly overfits, and a whole refit is worth its time."""
+    if job.train.refit_share is not None:
+        return job.train.refit_share
+    return 1 if not timed and sum(graph.shard_ratings) < SPARSE * graph.items else 0.25
 
 
 def shards_tables(job: Job, encoder: Encoder) -> bool:

@@ -169,8 +169,20 @@ def test_sharpening_multiplies_a_weight_by_a_power_of_its_items_cosine():
     )
 
 
+def test_where_validation_prefers_flattened_weights_the_lists_use_their_signed_roots(tmp_path, monkeypatch):
+    monkeypatch.setattr(default, "UNDATED_BLENDS", [])
+    monkeypatch.setattr(default, "RESHAPED_BLENDS", default.RESHAPED_BLENDS[-1:])
+    run = folder_of(published(tmp_path, synthetic(), {"split.kind": "random"}))
+    models, recipe = ModelStore(run), recipe_of(stored_job(run))
+    data, infos = Dataset(models.graph, True, LocalEngine.map, "cpu"), (replace(models.info(), blend={}), models.info())
+    stored, found = (load_ranker(recipe, models, info, data).others["item_item"].weights.toarray() for info in infos)
+    assert stored.any()
+    np.testing.assert_allclose(found * np.abs(found), stored, atol=1e-6)
+
+
 def test_where_validation_prefers_sharpened_weights_each_model_has_them_by_its_own_vectors(tmp_path, monkeypatch):
     monkeypatch.setattr(default, "UNDATED_BLENDS", [])
+    monkeypatch.setattr(default, "RESHAPED_BLENDS", default.RESHAPED_BLENDS[:1])
     result = published(tmp_path, synthetic(), {"split.kind": "random"})
     assert result.metrics["training"]["item_item_weight"] == 0.5
     models, recipe = ModelStore(folder_of(result)), recipe_of(stored_job(folder_of(result)))

@@ -18,6 +18,8 @@ from mccr_dist.ranking.scorer import Scorer, Scores, UserBatch, with_values
 
 STANDARD_ITEMS = 12_000
 """Its scores and the model's are brought to one scale as if there were at most this many items."""
+RESHAPING = ("sharpening", "flattening")
+"""The entries of a blend that change the weights themselves."""
 _covariances: WeakKeyDictionary[Scorer, dict[int, Tensor]] = WeakKeyDictionary()
 
 
@@ -43,17 +45,23 @@ def beside_model(ranker: Ranker, users: UserBatch, taste: Scores) -> Scores:
     return Scores.plain(users, sparse=sparse).times(ranker.weights["item_item"])
 
 
-def sharpened(ranker: Ranker, data: Dataset) -> Ranker:
-    """With the weights sharpened by the model's vectors; in a task, since the driver may not have those."""
+def reshaped(ranker: Ranker, data: Dataset) -> Ranker:
+    """With the weights in the blend's form; in a task, since the driver may not have the model's vectors."""
+    if not any(map(ranker.weights.get, RESHAPING)):
+        return ranker
     item_item = cast(ItemItem, ranker.others["item_item"])
-    weights = with_values(item_item.weights, next(data.map(_sharpened, [None], ranker)))
+    weights = with_values(item_item.weights, next(data.map(_reshaped, [None], ranker)))
     return replace(ranker, others=ranker.others | {"item_item": replace(item_item, weights=weights)})
 
 
-def _sharpened(_: None, ranker: Ranker) -> np.ndarray:
-    vectors = ranker.model.item_vectors
-    assert vectors is not None
-    return cast(ItemItem, ranker.others["item_item"]).sharpened(vectors, ranker.weights["sharpening"]).weights.data
+def _reshaped(_: None, ranker: Ranker) -> np.ndarray:
+    item_item, vectors = cast(ItemItem, ranker.others["item_item"]), ranker.model.item_vectors
+    if flattening := ranker.weights.get("flattening"):
+        item_item = item_item.flattened(flattening)
+    if sharpening := ranker.weights.get("sharpening"):
+        assert vectors is not None
+        item_item = item_item.sharpened(vectors, sharpening)
+    return item_item.weights.data
 
 
 def _spread(model: Scorer, scores: Scores, head: int) -> Tensor:

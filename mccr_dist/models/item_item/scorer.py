@@ -87,6 +87,12 @@ class ItemItem(Scorer):
         )
         return replace(self, weights=with_values(self.weights, weights * np.exp(np.float32(sharpness) * cosines)))
 
+    def flattened(self, flatness: float) -> "ItemItem":
+        """With each weight's size raised to the power 1 - `flatness`, so that many weak links outweigh a strong one."""
+        weights = self.weights.data
+        flatter = np.copysign(np.abs(weights) ** np.float32(1 - flatness), weights)
+        return replace(self, weights=with_values(self.weights, flatter))
+
     @property
     def _csr(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return self.weights.indptr, self.weights.indices, self.weights.data

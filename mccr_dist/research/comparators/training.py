@@ -19,7 +19,7 @@ from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.research.comparators.batches import Batch
 from mccr_dist.research.comparators.ratings import Ratings
 from mccr_dist.training.progress import Progress
-from mccr_dist.training.task import TrainingTask
+from mccr_dist.training.task import TrainingTask, refit_share
 
 
 class NetworkFeed:
@@ -59,7 +59,7 @@ def train_network(job: Job, network: type, graph: GraphStore, kept: Collection[W
 
     if job.loss.popularity != "none":
         raise InputError(f"loss.popularity needs a graph encoder, such as mf, and {job.model.encoder} is none.")
-    plain = {"averaging": 0, "precision": "float32", "refit_share": job.train.refit_share * ("final" in kept)}
+    plain = {"averaging": 0, "precision": "float32", "refit_share": refit_share(job, graph.info) * ("final" in kept)}
     job = job.model_copy(update={"train": job.train.model_copy(update=plain)})
     task = TrainingTask(job, graph, None, lambda refit: (network(job.model, graph.info), Progress(job.train.max_steps)))
     with torch.random.fork_rng(devices=[]), torch_threads(job.train.threads):
