@@ -19,8 +19,8 @@ class LossSettings(Section):
 
     kind: Literal["softmax", "bpr", "cpr"] = "softmax"
     """The loss on the overall view. The criterion views use CPR with `cpr`, and otherwise BPR."""
-    negatives: int | None = Field(default=None, ge=1)
-    """Draws of the negatives that a group of users shares, for `softmax`. By default 256, or 512 above 25,000 items."""
+    negatives: int = Field(default=512, ge=1)
+    """Draws of the negatives that a group of users shares, for `softmax`."""
     negative_users: Annotated[int | None, Earlier(None)] = Field(default=256, ge=1)
     """The most users in such a group; null for a whole micro-batch."""
     user_power: float = Field(default=0.5, ge=0, le=1)
@@ -70,9 +70,6 @@ class LossSettings(Section):
     def penalty(self, ratings: int) -> float:
         """The weight of the sum of all squared parameters, in a graph of this size."""
         return self.lambda2 / max(ratings, 1) if self.l2 is None else self.l2
-
-    def negatives_for(self, items: int) -> int:
-        return self.negatives or (256 if items <= 25_000 else 512)
 
 
 class ItemItemSettings(Section):

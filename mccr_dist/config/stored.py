@@ -44,7 +44,7 @@ _SINCE_THE_FIRST_RELEASE = [
 ]
 CHANGED_DEFAULTS: dict[str, Sequence[tuple[str, Any, Any]]] = {
     "train.shard_above": _SINCE_THE_FIRST_RELEASE,
-    "lists.spread": [("loss.negatives", 512, None), ("train.refit_share", 0.25, None), ("lists.popularity", 1, 0.95)],
+    "lists.spread": [("train.refit_share", 0.25, None), ("lists.popularity", 1, 0.95)],
 }
 """Dotted keys, each with its earlier default and today's, under a key that came with the change: a stored job that
 lacks that one was written under the earlier defaults."""

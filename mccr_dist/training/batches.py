@@ -75,7 +75,7 @@ class Assembler:
     ) -> None:
         self.edges, self._sampler, self._loss, self._factors = edges, sampler, loss, factors
         self._views = 1 + (encoder.scored_criteria if loss.criteria_weight else 0)
-        self._pool, self._item_counts, self._negatives = pool, item_counts, loss.negatives_for(encoder.sizes.items)
+        self._pool, self._item_counts = pool, item_counts
         self._user_weights = np.maximum(user_counts, 1).astype(np.float32) ** -loss.user_power
 
     def assemble(self, held: np.ndarray, silent: np.ndarray | None, rng: np.random.Generator) -> MicroBatch:
@@ -92,7 +92,7 @@ class Assembler:
         seeds["user"].add(edges.ends["user"][drawn])
         uses_softmax = self._loss.kind == "softmax" and len(targets[0]) > 0
         groups = math.ceil(len(seeds["user"]) / self._loss.negative_users) if self._loss.negative_users else 1
-        negatives = self._pool.negatives(self._negatives, groups, rng) if uses_softmax else []
+        negatives = self._pool.negatives(self._loss.negatives, groups, rng) if uses_softmax else []
         rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
         imputed = (
             [random_rows(edges.ends["user"][drawn], self._pool.even, rng)] if self._loss.popularity == "dr" else []

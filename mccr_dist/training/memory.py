@@ -23,11 +23,11 @@ def estimate(job: Job, graph: GraphInfo, encoder: Encoder, on_gpu: bool = False)
     edges, users = max(graph.shard_ratings), max(graph.shard_users)
     routes, layers = encoder.wiring.routes, encoder.wiring.layers
     groups = math.ceil(users / job.loss.negative_users) if job.loss.negative_users else 1
-    nodes = {"user": users, "item": min(graph.items, edges + groups * job.loss.negatives_for(graph.items))}
+    nodes = {"user": users, "item": min(graph.items, edges + groups * job.loss.negatives)}
     vectors = sum(nodes[side] * (routes[side].views + 2) for sides in layers for side in sides) + sum(nodes.values())
     contrasted = min(job.loss.criteria_targets or math.inf, job.train.batch_size or math.inf, max(nodes.values()))
     squares = 2 * contrasted**2 * len(graph.criteria) if job.loss.contrasts else 0
-    logits = users * min(job.loss.negatives_for(graph.items), graph.items) if job.loss.kind == "softmax" else 0
+    logits = users * min(job.loss.negatives, graph.items) if job.loss.kind == "softmax" else 0
     validated = sum(graph.shard_ratings[: validated_shards(job, graph)]) / busy
     resident = min(sum(graph.shard_ratings) / min(busy, graph.shards), RESIDENT_RATINGS + edges + validated)
     # Weights, two moments, average, best, and the gradient with the other ranks' slices of it. On the host, this

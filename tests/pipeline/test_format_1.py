@@ -109,11 +109,11 @@ def test_its_unfinished_run_keeps_the_defaults_that_it_began_with(night, preset)
 
 
 def test_a_run_of_the_second_release_keeps_only_the_defaults_that_changed_after_it(night):
-    written = build_job({"loss.negatives": 512, "train.min_steps": 60}).model_dump(mode="json")
+    written = build_job({"train.refit_share": 0.25, "train.min_steps": 60}).model_dump(mode="json")
     del written["lists"]["spread"]
     night.path("second", "job.yaml").write_text(yaml.safe_dump(written))
     job = as_begun(RunFolder(Location.of(night.output), "second"), build_job({}))
-    assert (job.loss.negatives, job.train.min_steps) == (512, 20)
+    assert (job.train.refit_share, job.train.min_steps) == (0.25, 20)
 
 
 def test_every_setting_that_came_or_went_since_has_an_entry_in_config_stored():
