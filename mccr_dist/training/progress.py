@@ -7,6 +7,8 @@ from typing import Any
 from mccr_dist.config.training import TrainSettings
 
 FIRST_SYNC = 20
+WARM_UP_SYNC = 20
+"""The steps between validations that only show how training goes, since no model may be kept yet."""
 
 
 @dataclass
@@ -64,8 +66,8 @@ class Progress:
         if settings.validate_every:
             return self.step % settings.validate_every == 0
         done, due = self.step - self.phase_start, FIRST_SYNC
-        if self.step < self.first_eligible:  # a validation in the warm-up only shows how training goes
-            return done % FIRST_SYNC == 0
+        if self.step < self.first_eligible:
+            return done % WARM_UP_SYNC == 0
         while due < done:
             due += 5 * max(due // 30, 1)
         return due == done

@@ -84,7 +84,7 @@ def test_a_whole_refit_starts_afresh_and_a_part_continues(tmp_path, monkeypatch,
 def test_by_default_only_sparse_ratings_without_times_are_refitted_in_full(tmp_path, items, split, refit):
     train = {"max_steps": 4, "validate_every": 4, "refit_share": None}
     result = published(tmp_path, synthetic(100, items), {"train": train, "split.kind": split})
-    assert result.metrics["training"]["step"] == 4 + refit
+    assert result.metrics["training"]["refit_steps"] == refit
 
 
 def test_repeating_a_published_run_reports_the_first_time_of_success(tmp_path):

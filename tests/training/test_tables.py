@@ -188,8 +188,8 @@ def test_the_last_checkpoint_holds_only_the_two_models_and_ends_a_resumed_run(si
 @pytest.mark.parametrize(
     ("small", "share", "every", "stop_at", "versions"),
     [
-        (1e9, 0, None, None, [1, 6]),
-        (0, 1e9, None, None, [1, 6]),
+        (1e9, 0, None, None, [5, 6]),
+        (0, 1e9, None, None, [5, 6]),
         (0, 0, None, None, [6]),
         (0, 0, 3, None, [3, 6]),
         (0, 0, None, 3, [3]),
@@ -199,7 +199,7 @@ def test_the_last_checkpoint_holds_only_the_two_models_and_ends_a_resumed_run(si
 def test_a_checkpoint_is_skipped_while_it_would_cost_too_much(
     site, monkeypatch, small, share, every, stop_at, versions
 ):
-    monkeypatch.setattr("mccr_dist.training.progress.FIRST_SYNC", 1)
+    monkeypatch.setattr("mccr_dist.training.progress.WARM_UP_SYNC", 5)
     monkeypatch.setattr(loop, "SMALL_CHECKPOINT", small)
     monkeypatch.setattr(loop, "CHECKPOINT_SHARE", share)
     settings = with_train(site[0], validate_every=every, max_steps=6, refit_share=0)
