@@ -22,7 +22,8 @@ class Categories(nn.Module):
     def forward(self, items: Tensor | None = None) -> Tensor:
         """[items, d]: the mean over each item's categories, for some items or for all."""
         bags = self.of_items if items is None else self.of_items[items]
-        return functional.embedding_bag(bags, self.weight, mode="mean", padding_idx=0)
+        starts = torch.arange(len(bags), dtype=bags.dtype, device=bags.device) * bags.shape[1]
+        return functional.embedding_bag(bags.flatten(), self.weight, starts, mode="mean", padding_idx=0)
 
     def shares(self, item_shares: Tensor) -> Tensor:
         """[1 + categories]: what multiplies each row in `item_shares @ self()`."""
