@@ -1,6 +1,7 @@
 """A real server on loopback, as a child process that a test controls."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -26,13 +27,14 @@ def program(name):
 
 
 def free_port():
+    """One below those that the system hands out, which any new connection could take before the server binds it."""
     while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        if port not in _handed_out:
-            _handed_out.add(port)
-            return port
+        port = 20_000 + secrets.randbelow(12_000)
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _handed_out:
+                _handed_out.add(port)
+                return port
 
 
 def wait_for(condition, what, seconds=PATIENCE):
