@@ -6,12 +6,15 @@ and the work that a second worker adds. The times on more workers are worked out
 
 import argparse
 import math
+import multiprocessing
 import tempfile
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from benchmarks.common import ROOT, hardware, print_table
 from benchmarks.jobs import compile_kernels, mccr, published_metrics, stage_seconds, synthesized
@@ -35,6 +38,21 @@ def run(ratings: Path, output: Path, checkout: Path, workers: int) -> Run:
     job = mccr(*command, checkout=checkout, cores=workers, threads=1, trace=trace, train__threads=1)
     traced = phases(trace, started, started + job.seconds) if trace.exists() else {}
     return Run(job.seconds, published_metrics(output), traced)
+
+
+def _products(_: int) -> int:
+    torch.set_num_threads(1)
+    matrix, count, end = torch.randn(512, 512), 0, time.perf_counter() + 3
+    while time.perf_counter() < end:
+        torch.mm(matrix, matrix)
+        count += 1
+    return count
+
+
+def ceiling() -> float:
+    """What two processes that share nothing get done, against one. Two virtual cores may be threads of one real core."""
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        return sum(pool.map(_products, range(2), 1)) / pool.apply(_products, [0])
 
 
 def print_speed_ups(runs: Iterable[tuple[Path, Run, Run]]) -> None:
@@ -113,7 +131,7 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, action="append", default=[], help="a checkout of another commit")
     parser.add_argument("--gigabits", type=float, default=10, help="a machine's link, for 8 and 64 workers")
     parser.add_argument("--compiled", action="store_true", help="skip the small jobs that fill Numba's cache")
-    arguments, runs = parser.parse_args(), []
+    arguments, runs, before = parser.parse_args(), [], ceiling()
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (arguments.folder or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
         ratings = arguments.input or synthesized(folder, arguments.users, arguments.items, arguments.ratings)
@@ -124,6 +142,9 @@ def main() -> None:
             one, two = (run(ratings.resolve(), outputs / str(workers), checkout, workers) for workers in (1, 2))
             runs.append((checkout, one, two))
     print(hardware())
+    print(
+        "Two cores multiply", " and ".join(f"{one:.2f}" for one in (before, ceiling())), "times as many matrices as one"
+    )
     print_speed_ups(runs)
     _, one, two = runs[0]
     print_not_spread(one, two)

@@ -20,7 +20,7 @@ from mccr_dist.ratings.values import usual_denominator
 from mccr_dist.store import SourceFile
 from mccr_dist.store.id_types import common_type, parse_ids
 
-PIECE_BYTES = 64 << 20
+PIECE_BYTES = 32 << 20
 ANY_EVENT = "event"
 _NO_RATING = "There is no overall rating, so every row counts as a like. If there is, set input.columns.overall."
 _SMALL_BYTES = 1 << 20

@@ -40,6 +40,8 @@ def _configure() -> None:
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    # What it would hold in reserve, for operators that are not there, keeps a CPU from its first task.
+    context.op_resource_reservation_enabled = False
     context.execution_options.preserve_order = True
     logging.getLogger("ray.data").setLevel(logging.ERROR)
 
