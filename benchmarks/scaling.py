@@ -50,7 +50,7 @@ def _products(_: int) -> int:
 
 
 def ceiling() -> float:
-    """What two processes that share nothing get done, against one. Two virtual cores may be threads of one real core."""
+    """What two processes that share nothing get done, against one. Two virtual cores may share a real one."""
     with multiprocessing.get_context("fork").Pool(2) as pool:
         return sum(pool.map(_products, range(2), 1)) / pool.apply(_products, [0])
 

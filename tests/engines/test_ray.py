@@ -155,6 +155,19 @@ def test_results_come_in_order_and_can_be_written_to_and_errors_keep_their_kind(
         list(getattr(engine, method)(make, [0, -1], 1))
 
 
+@pytest.mark.parametrize("method", ["map", "scan"])
+def test_two_cpus_work_on_two_items_at_once(engine, method, tmp_path):
+    def meet(item):
+        (tmp_path / str(item)).touch()
+        for _ in range(600):
+            if (tmp_path / str(1 - item)).exists():
+                return True
+            time.sleep(0.1)
+        return False
+
+    assert list(getattr(engine, method)(meet, [0, 1])) == [True, True]
+
+
 def test_a_process_unpickles_the_shared_arguments_once_for_a_map(engine):
     def count(item, seen):
         seen.append(item)
