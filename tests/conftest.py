@@ -1,7 +1,9 @@
 import functools
 import os
+import sys
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from mccr_dist.engines.ray import env as ray_env
@@ -11,6 +13,15 @@ os.environ.update(ray_env.ANY_CLUSTER | ray_env.LOOPBACK_ONLY, AWS_EC2_METADATA_
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 pytest.register_assert_rewrite("tests.helpers", "tests.parts")
 pytest_plugins = ["tests.nights"]
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test draws the same numbers whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

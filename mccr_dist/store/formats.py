@@ -91,7 +91,7 @@ def read_arrays(location: Location, sha256: str | None = None) -> Arrays:
         if sha256 and hashlib.sha256(data).hexdigest() != sha256:
             raise _damaged(location, "fails its checksum")
         _verify(location, data)
-        return safetensors.numpy.load(data)
+        return dict(sorted(safetensors.numpy.load(data).items()))  # the library's order differs with each call
 
 
 def map_arrays(location: Location) -> Arrays:

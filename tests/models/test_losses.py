@@ -58,7 +58,7 @@ def numbers(*shape):
     return arrays(np.float64, shape, elements=st.floats(-100, 100), fill=st.floats(-100, 100))
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=60)
 @given(seed=st.integers(0, 2**32), per_user=numbers(40, 1), per_item=numbers(30))
 def test_no_constant_per_user_or_item_changes_the_cpr_loss(cpr_batch, seed, per_user, per_item):
     (groups,), nodes = cpr_batch.comparisons, cpr_batch.blocks.nodes

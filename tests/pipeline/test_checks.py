@@ -267,10 +267,12 @@ def test_a_broken_final_model_is_held_back_though_the_selected_one_is_sound(nigh
     assert night.run("sound", **settings).metrics["checks"]["final_model"]["passed"]
     with pytest.raises(Crash):
         night.run("broken", crash_at(StageStarted, stage="evaluate"), **settings)
-    models, rng = ModelStore(RunFolder(Location.of(night.output), "broken")), np.random.default_rng(0)
+    models = ModelStore(RunFolder(Location.of(night.output), "broken"))
     info = models.info()
-    shuffled = {name: rng.permutation(array) for name, array in models.weights("final", info).items()}
-    models.commit(replace(info, files=info.files | models.write("final", shuffled)))
+    weights = models.weights("final", info)
+    # The least rated items now come first. Random weights may still favour popular ones, and then do no harm.
+    negated = {name: -array for name, array in weights.items() if name.startswith("exposure.user_weights")}
+    models.commit(replace(info, files=info.files | models.write("final", weights | negated)))
 
     with pytest.raises(HeldBack, match="final_model: the final model's NDCG@20") as held:
         night.run("broken", **settings)

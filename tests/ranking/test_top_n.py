@@ -81,7 +81,7 @@ def problems(draw):
 
 
 def test_any_problem_matches_brute_force(either_path):
-    @settings(deadline=None, max_examples=100)
+    @settings(max_examples=100)
     @given(problems(), st.integers(0, 25) | st.integers(0, 500))
     def check(arguments, n):
         assert_same(top_n(n=n, **arguments), brute_force(n=n, **arguments))
@@ -90,7 +90,7 @@ def test_any_problem_matches_brute_force(either_path):
 
 
 def test_an_offset_and_sparse_additions_match_brute_force(either_path):
-    @settings(deadline=None, max_examples=50)
+    @settings(max_examples=50)
     @given(problems(), st.integers(0, 25), st.sampled_from([2, 600]))
     def check(arguments, n, most):
         shape = arguments["exclude"].shape

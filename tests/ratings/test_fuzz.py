@@ -30,7 +30,7 @@ SCRAPS = [
     *(bytes([byte]) for byte in b"\"',;\t\n\r\0\\{}[]():/-.e9 \xff\xc3"),
     *(b"\xef\xbb\xbf", b"\\ud800", b"1e999", b"9" * 5000, b"[" * 3000, b"-" * 3000, b"/0", b"\n\n", b"None", b"1j"),
 ]
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+thorough = settings(max_examples=150)
 
 
 def damaged(data, rng):
@@ -75,7 +75,7 @@ def test_a_file_cut_short_is_never_read_as_if_whole(write, read):
                 read(packed[:size])
 
 
-@seeded
+@thorough
 @given(
     st.lists(
         st.sampled_from([b"a", b",", b'"', b'"b,\n"', b'""', b"\n", b"\n", b"\r\n", b"\r", b" ", b"\xe9", b"c,d\n"])
@@ -92,7 +92,7 @@ def test_the_fast_csv_path_agrees_with_the_plain_one(parts):
     assert (fast.columns, fast.lines.tolist(), fast.broken) == (plain.columns, plain.lines.tolist(), plain.broken)
 
 
-@seeded
+@thorough
 @given(st.lists(st.text("0123456789-+./:, eETZ%May", max_size=24) | st.text(max_size=5), min_size=1, max_size=4))
 def test_any_cell_is_read_on_its_own_merits(cells):
     column = pa.array(cells)

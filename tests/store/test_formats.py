@@ -49,3 +49,9 @@ def test_other_readers_open_the_files_and_the_same_content_gives_the_same_bytes(
     assert len({write_arrays(folder / "arrays", ARRAYS) for _ in range(8)}) == 1
     with safetensors.safe_open(tmp_path / "arrays", "numpy") as file:
         assert file.metadata()["format"] == "1" and np.array_equal(file.get_tensor("a"), ARRAYS["a"])
+
+
+def test_arrays_are_read_in_the_order_of_their_names(tmp_path):
+    names, location = [f"array{number:02}" for number in range(20)], Location.of(tmp_path / "arrays.safetensors")
+    write_arrays(location, {name: np.ones(1) for name in reversed(names)})
+    assert list(read_arrays(location)) == names
