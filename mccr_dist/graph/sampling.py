@@ -61,14 +61,14 @@ class _Crowd:
     def _graph(self) -> tuple[Any, np.ndarray]:
         return heterograph(self._edges, [self._view], self._theirs), members(self._edges, self._view, self._theirs)
 
-    def draw(self, frontier: Frontier, seed: int) -> np.ndarray:
-        """Marks the edges into the frontier that are kept."""
+    def draw(self, frontier: Frontier, among: np.ndarray, seed: int) -> np.ndarray:
+        """Marks the edges into the frontier that are kept. The draw is that of the nodes `among` which it is."""
         edges = self._edges
         chosen = (frontier.positions >= 0).take(edges.ends[self._side])
-        if self._theirs is not None and len(nodes := frontier.nodes[self._crowded[frontier.nodes]]):
-            graph, ids = self._graph
-            chosen &= ~self._theirs
-            chosen[ids.take(_sample_neighbours(graph, self._side, self._view, nodes, self._fanout, seed))] = True
+        if self._theirs is not None and len(nodes := among[self._crowded[among]]):
+            (graph, ids), kept = self._graph, ~self._theirs
+            kept[ids.take(_sample_neighbours(graph, self._side, self._view, nodes, self._fanout, seed))] = True
+            chosen &= kept
         return chosen if self._view is None else chosen & in_view(edges.message_masks, self._view)
 
 
@@ -82,13 +82,22 @@ class Sampler:
         self._views: list[int | None] = [*range(edges.views)] if settings.fanout_per_view else [None]
         self._crowds: dict[tuple[Side, int | None], _Crowd] = {}
 
-    def sample(self, seeds: dict[Side, Frontier], held_out: np.ndarray | None, rng: np.random.Generator) -> Blocks:
-        """The blocks of the seeds, which grow into the input nodes. Edges marked in `held_out` carry no message."""
+    def sample(
+        self,
+        seeds: dict[Side, Frontier],
+        held_out: np.ndarray | None,
+        rng: np.random.Generator,
+        among: np.ndarray | None = None,
+    ) -> Blocks:
+        """The blocks of the seeds, which grow into the input nodes. Edges marked in `held_out` carry no message.
+
+        In a single hop into users, they get the neighbours that they would get `among` more users.
+        """
         kept_share = 1.0 if held_out is None else 1 - np.count_nonzero(held_out) / max(len(held_out), 1)
         hops: list[dict[Side, Hop]] = []
         counts = [{side: len(seeds[side]) for side in SIDES}]
         for sides in reversed(self.edges.wiring.layers):
-            drawn = {side: self._draw(side, seeds[side], held_out, rng) for side in sides}
+            drawn = {side: self._draw(side, seeds[side], among, held_out, rng) for side in sides}
             ends = {side: {end: self.edges.ends[end][drawn[side][0]] for end in SIDES} for side in sides}
             for side in sides:
                 seeds[OTHER[side]].add(ends[side][OTHER[side]])
@@ -104,15 +113,20 @@ class Sampler:
         return Blocks({side: torch.from_numpy(nodes[side]).long() for side in SIDES}, hops, counts)
 
     def _draw(
-        self, side: Side, frontier: Frontier, held_out: np.ndarray | None, rng: np.random.Generator
+        self,
+        side: Side,
+        frontier: Frontier,
+        among: np.ndarray | None,
+        held_out: np.ndarray | None,
+        rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Edges into the frontier, the views that each counts in, and [views or 1, frontier] how many edges a node's
         drawn one stands for."""
-        edges, masks, scales = [], [], []
+        edges, masks, scales, among = [], [], [], frontier.nodes if among is None else among
         for view in self._views[: self.edges.wiring.routes[side].views]:
             if (side, view) not in self._crowds:
                 self._crowds[side, view] = _Crowd(self.edges, side, view, self._fanouts[side])
-            chosen = self._crowds[side, view].draw(frontier, int(rng.integers(2**31)))
+            chosen = self._crowds[side, view].draw(frontier, among, int(rng.integers(2**31)))
             edges.append(np.flatnonzero(chosen if held_out is None else chosen & ~held_out))
             own = self.edges.message_masks.take(edges[-1])
             masks.append(own if view is None else np.full_like(own, 1 << view))

@@ -36,7 +36,7 @@ class MicroBatch:
 
     `factors` [users, criteria] are the back-door factors, `popularity` [items] is PDA's, and `contrasted` holds the
     positions of the users and of the items in the contrastive loss. `imputed` compares random items, for the doubly
-    robust loss.
+    robust loss. `shares` weight each view's loss, and are below 1 where this is only a portion of a micro-batch.
     """
 
     blocks: Blocks
@@ -46,6 +46,7 @@ class MicroBatch:
     popularity: Tensor | None
     contrasted: tuple[Tensor, Tensor]
     examples: int
+    shares: tuple[float, ...]
     imputed: Comparisons | None = None
 
     def losses(self, encoder: Encoder, settings: LossSettings) -> dict[str, Tensor]:
@@ -115,10 +116,12 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
         return found * batch.factors[pairs.users, view - 1] if view else found
 
     def view_loss(view: int) -> Tensor:
+        if batch.softmax is not None and not view:
+            return batch.shares[view] * softmax_loss(batch.softmax, users, items)
         groups = batch.comparisons[view]
-        return comparison_loss(groups, [scores(group.pairs, view) for group in groups])
+        return batch.shares[view] * comparison_loss(groups, [scores(group.pairs, view) for group in groups])
 
-    terms = {"overall": view_loss(0) if batch.softmax is None else softmax_loss(batch.softmax, users, items)}
+    terms = {"overall": view_loss(0)}
     if batch.imputed is not None:
         random, liked = (imputed_error(one, scores(one.pairs, 0)) for one in (batch.imputed, *batch.comparisons[0]))
         terms["overall"] = terms["overall"] + random - liked

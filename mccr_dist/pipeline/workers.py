@@ -16,6 +16,7 @@ from mccr_dist.pipeline.context import Context
 from mccr_dist.store.formats import Arrays, from_stored
 from mccr_dist.training.initial import Initializer
 from mccr_dist.training.memory import GIB, require_memory, room_to_copy
+from mccr_dist.training.portions import divisible
 from mccr_dist.training.progress import Progress
 from mccr_dist.training.task import TrainingTask, micro_batches, shards_tables, steps_per_pass
 
@@ -37,7 +38,7 @@ def train_encoder(context: Context, source: ModelStore | None) -> Fitted:
     context.emit(
         Notice(f"{graph.info.shards} shards{tables}, {engine.device()}, about {needed / GIB:.1f} GiB per worker")
     )
-    if job.workers > (per_step := micro_batches(job, graph.info.shards)):
+    if job.workers > (per_step := micro_batches(job, graph.info.shards)) and not divisible(job, blank):
         context.warn(f"only {per_step} of {job.workers} workers have work; raise train.micro_batches and graph.shards")
     if job.train.max_steps < (steps := steps_per_pass(job, graph.info.shards)):
         context.warn(f"some users are never trained on, since that takes {steps} steps; raise train.max_steps")

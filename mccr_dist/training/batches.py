@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from mccr_dist.models.losses import Comparisons, MicroBatch, propensities
 from mccr_dist.models.ops.softmax import SharedNegatives
 from mccr_dist.models.ops.sparse import Pairs
 from mccr_dist.training.negatives import Pool, Rows, random_rows, ranking_rows
+from mccr_dist.training.portions import WHOLE, Portion
 
 
 class BatchMaker:
@@ -50,6 +52,63 @@ class BatchMaker:
         return held
 
 
+@dataclass(frozen=True)
+class _Group:
+    """Some users, the negatives that they share, and the log of how many items each of those stands for."""
+
+    users: np.ndarray
+    items: np.ndarray
+    corrections: np.ndarray
+
+
+@dataclass(frozen=True)
+class _Draws:
+    """What a micro-batch compares.
+
+    Attributes:
+        targets, users: The edges to predict, and their distinct users.
+        liked, weights, groups: The softmax's targets, their weights and its negatives; no groups without one.
+        rows: For each view, its other comparisons.
+        contrasted: The targets whose ends are in the contrastive loss.
+        shares: For each view, its part of the whole micro-batch's weight.
+    """
+
+    targets: np.ndarray
+    users: np.ndarray
+    liked: np.ndarray
+    weights: np.ndarray
+    groups: list[_Group]
+    rows: list[list[Rows]]
+    imputed: list[Rows]
+    contrasted: np.ndarray
+    shares: tuple[float, ...]
+
+    def of_portion(self, portion: Portion, edges: ShardEdges) -> "_Draws":
+        if portion == WHOLE:
+            return self
+        own, owners = np.zeros(edges.counts["user"], bool), edges.ends["user"]
+        own[portion.of(self.users)] = True
+        kept, groups = own[owners[self.liked]], [replace(one, users=one.users[own[one.users]]) for one in self.groups]
+        rows = [[part.of_users(own) for part in view] for view in self.rows]
+        criteria = (
+            _share(mine.weights, whole.weights) for [mine], [whole] in zip(rows[1:], self.rows[1:], strict=True)
+        )
+        return replace(
+            self,
+            targets=self.targets[own[owners[self.targets]]],
+            users=portion.of(self.users),
+            liked=self.liked[kept],
+            weights=self.weights[kept],
+            groups=[group for group in groups if len(group.users)] or groups[:1],
+            rows=rows,
+            shares=(_share(self.weights[kept], self.weights), *criteria),
+        )
+
+
+def _share(some: np.ndarray, weights: np.ndarray) -> float:
+    return float(some.sum() / max(weights.sum(), 1e-12))
+
+
 class Assembler:
     """From targets among `edges` to a micro-batch.
 
@@ -78,46 +137,49 @@ class Assembler:
         self._pool, self._item_counts = pool, item_counts
         self._user_weights = np.maximum(user_counts, 1).astype(np.float32) ** -loss.user_power
 
-    def assemble(self, held: np.ndarray, silent: np.ndarray | None, rng: np.random.Generator) -> MicroBatch:
+    def assemble(
+        self, held: np.ndarray, silent: np.ndarray | None, rng: np.random.Generator, portion: Portion = WHOLE
+    ) -> MicroBatch:
         """`held` marks the targets, and `silent` those of the sampler's edges that must carry no message."""
-        edges = self.edges
-        drawn = np.flatnonzero(held)
-        few = drawn
-        if self._loss.criteria_targets and len(drawn) > self._loss.criteria_targets:
-            few = np.sort(rng.choice(drawn, self._loss.criteria_targets, replace=False))
-        among = [drawn] + [few] * (self._views - 1)
-        targets = [chosen[in_view(edges.masks_of(chosen), view)] for view, chosen in enumerate(among)]
+        edges, whole = self.edges, self._draw(np.flatnonzero(held), rng)
+        draws, seeds = whole.of_portion(portion, edges), {side: Frontier(edges.counts[side]) for side in SIDES}
+        parts = [part for view in (*draws.rows, draws.imputed) for part in view]
+        compared = [items.ravel() for part in parts for items in (part.liked, part.unobserved)]
+        seeds["user"].add(draws.users)
+        seeds["item"].add(np.concatenate([*(group.items for group in draws.groups), *compared]))
+        seeds["item"].add(edges.ends["item"][draws.targets])
 
-        seeds = {side: Frontier(edges.counts[side]) for side in SIDES}
-        seeds["user"].add(edges.ends["user"][drawn])
-        uses_softmax = self._loss.kind == "softmax" and len(targets[0]) > 0
-        groups = math.ceil(len(seeds["user"]) / self._loss.negative_users) if self._loss.negative_users else 1
-        negatives = self._pool.negatives(self._loss.negatives, groups, rng) if uses_softmax else []
-        rows = [[] if uses_softmax and not view else self._rows(of, view, rng) for view, of in enumerate(targets)]
-        imputed = (
-            [random_rows(edges.ends["user"][drawn], self._pool.even, rng)] if self._loss.popularity == "dr" else []
-        )
-        compared = [
-            items.ravel() for view in (*rows, imputed) for part in view for items in (part.liked, part.unobserved)
-        ]
-        seeds["item"].add(np.concatenate([*(items for items, _ in negatives), *compared]))
-        seeds["item"].add(edges.ends["item"][drawn])
-
-        users, items = seeds["user"].nodes, seeds["item"].nodes
-        contrasted = few if self._loss.contrasts else few[:0]
-        user_nodes, item_nodes = (seeds[side].positions[np.unique(edges.ends[side][contrasted])] for side in SIDES)
-        pda = self._loss.popularity == "pda"
+        items, pda = seeds["item"].nodes, self._loss.popularity == "pda"
+        user_nodes, item_nodes = (seeds[end].positions[np.unique(edges.ends[end][draws.contrasted])] for end in SIDES)
         return MicroBatch(
-            softmax=self._softmax(targets[0], negatives, seeds) if uses_softmax else None,
-            comparisons=[[_comparisons(part, seeds) for part in view] for view in rows],
-            imputed=_comparisons(imputed[0], seeds) if imputed else None,
-            factors=torch.from_numpy(self._factors[users]),
+            softmax=self._softmax(draws, seeds) if draws.groups else None,
+            comparisons=[[_comparisons(part, seeds) for part in view] for view in draws.rows],
+            imputed=_comparisons(draws.imputed[0], seeds) if draws.imputed else None,
+            factors=torch.from_numpy(self._factors[draws.users]),
             popularity=torch.from_numpy(self._popularity(items) ** self._loss.pda_power) if pda else None,
             contrasted=(torch.from_numpy(user_nodes).long(), torch.from_numpy(item_nodes).long()),
-            examples=len(drawn),
+            examples=len(draws.targets),
+            shares=draws.shares,
             # Last, because sampling grows the seeds.
-            blocks=self._sampler.sample(seeds, silent, rng),
+            blocks=self._sampler.sample(seeds, silent, rng, None if draws is whole else whole.users),
         )
+
+    def _draw(self, targets: np.ndarray, rng: np.random.Generator) -> _Draws:
+        edges, loss, few = self.edges, self._loss, targets
+        if loss.criteria_targets and len(targets) > loss.criteria_targets:
+            few = np.sort(rng.choice(targets, loss.criteria_targets, replace=False))
+        among = [targets] + [few] * (self._views - 1)
+        liked = [chosen[in_view(edges.masks_of(chosen), view)] for view, chosen in enumerate(among)]
+        owners, groups = edges.ends["user"].take(targets), []
+        users = owners[np.diff(owners, prepend=-1) > 0]
+        if loss.kind == "softmax" and len(liked[0]):
+            members = np.array_split(users, math.ceil(len(users) / (loss.negative_users or len(users))))
+            negatives = self._pool.negatives(loss.negatives, len(members), rng)
+            groups = [_Group(own, *drawn) for own, drawn in zip(members, negatives, strict=True)]
+        rows = [[] if groups and not view else self._rows(of, view, rng) for view, of in enumerate(liked)]
+        imputed = [random_rows(owners, self._pool.even, rng)] if loss.popularity == "dr" else []
+        contrasted, shares = few if loss.contrasts else few[:0], (1.0,) * self._views
+        return _Draws(targets, users, liked[0], self._weights(liked[0]), groups, rows, imputed, contrasted, shares)
 
     def _weights(self, targets: np.ndarray) -> np.ndarray:
         weights = self._user_weights[self.edges.ends["user"][targets]] * self.edges.weights_of(targets)
@@ -131,24 +193,21 @@ class Assembler:
     def _rows(self, targets: np.ndarray, view: int, rng: np.random.Generator) -> list[Rows]:
         return ranking_rows(self.edges, targets, self._weights(targets), view, self._pool.even, self._loss, rng)
 
-    def _softmax(
-        self, targets: np.ndarray, negatives: list[tuple[np.ndarray, np.ndarray]], seeds: dict[Side, Frontier]
-    ) -> SharedNegatives:
-        edges, columns = self.edges, np.full(len(seeds["item"]) + 1, -1, np.int32)
-        parts, places = np.array_split(seeds["user"].nodes, len(negatives)), seeds["item"].positions
-        drawn = [places.take(items) for items, _ in negatives]
+    def _softmax(self, draws: _Draws, seeds: dict[Side, Frontier]) -> SharedNegatives:
+        edges, columns, places = self.edges, np.full(len(seeds["item"]) + 1, -1, np.int32), seeds["item"].positions
+        drawn = [places.take(group.items) for group in draws.groups]
         rated = [
-            _rated_negatives(members, own, edges.user_starts, edges.ends["item"], places, columns)
-            for members, own in zip(parts, drawn, strict=True)
+            _rated_negatives(group.users, own, edges.user_starts, edges.ends["item"], places, columns)
+            for group, own in zip(draws.groups, drawn, strict=True)
         ]
-        users, liked = (seeds[side].positions.take(edges.ends[side].take(targets)) for side in SIDES)
+        users, liked = (seeds[side].positions.take(edges.ends[side].take(draws.liked)) for side in SIDES)
         return SharedNegatives(
             Pairs.of(users, liked),
-            torch.from_numpy(self._weights(targets)),
-            torch.from_numpy(np.concatenate([corrections for _, corrections in negatives])),
+            torch.from_numpy(draws.weights),
+            torch.from_numpy(np.concatenate([group.corrections for group in draws.groups])),
             torch.from_numpy(np.concatenate(rated).T),
             torch.from_numpy(np.concatenate(drawn)).long(),
-            (list(map(len, parts)), list(map(len, drawn)), list(map(len, rated))),
+            ([len(group.users) for group in draws.groups], list(map(len, drawn)), list(map(len, rated))),
         )
 
 

@@ -20,6 +20,7 @@ from mccr_dist.params.ranks import Ranks
 from mccr_dist.ranking.ranker import Ranker
 from mccr_dist.ranking.scorer import UserBatch
 from mccr_dist.training.batches import BatchMaker
+from mccr_dist.training.portions import WHOLE, Portion, divisible
 from mccr_dist.training.task import RESIDENT_RATINGS, micro_batches, validated_shards
 from mccr_dist.training.timed_batches import TimedBatchMaker
 
@@ -37,6 +38,8 @@ class Feed:
         self.validated = validated_shards(job, graph.info)
         self._job, self._graph, self._encoder, self._ranks = job, graph, encoder, ranks
         self._with_validation = with_validation
+        self._portion = Portion.of_rank(ranks.rank, ranks.size, self.per_step) if divisible(job, encoder) else WHOLE
+        self._slots = range(ranks.rank - self._portion.index * self.per_step, self.per_step, ranks.size)
         self._makers: dict[int, BatchMaker | TimedBatchMaker] = {}
         self._judges: list[ShardEdges] = []
         self._room = RESIDENT_RATINGS
@@ -44,9 +47,8 @@ class Feed:
         self._coming: dict[int, Future[tuple[list[MicroBatch], float]]] = {}
 
     def own_shards(self) -> list[ShardEdges]:
-        """The shards that this rank answers for in validation. Over the ranks, each validated shard comes once."""
-        size, rank = self._ranks.size, self._ranks.rank
-        return [self._maker(index).edges for index in range(self.validated) if index % self.per_step % size == rank]
+        """The shards that this rank answers for in validation. Ranks that share one divide its users."""
+        return [self._maker(index).edges for index in range(self.validated) if index % self.per_step in self._slots]
 
     def judged(self, encoder: Encoder) -> tuple[Ranker, Iterable[UserBatch]]:
         """A ranker by unsampled propagation, and this rank's shards to validate it on. Every rank must call this.
@@ -65,7 +67,7 @@ class Feed:
     def _only_judges(self, edges: ShardEdges) -> ShardEdges:
         most = math.ceil(self._job.train.validation_users / self.validated)
         shard = edges.shard.only_new  # the encoder does not learn repeats, and so is not judged on them
-        judges = shard.of_users(judges_of(shard, self._graph.info, most)[0])
+        judges = shard.of_users(self._portion.of(judges_of(shard, self._graph.info, most)[0]))
         return ShardEdges(self._graph, edges.index, edges.wiring, False, judges)
 
     def batches(self, step: int) -> tuple[list[MicroBatch], float]:
@@ -84,7 +86,7 @@ class Feed:
         started = time.perf_counter()
         batches = [
             self._maker((step * self.per_step + slot) % self._graph.info.shards).make(step, slot)
-            for slot in range(self._ranks.rank, self.per_step, self._ranks.size)
+            for slot in self._slots
         ]
         device = self._ranks.device
         return batches if device.type == "cpu" else to_device(batches, device), time.perf_counter() - started
@@ -93,7 +95,8 @@ class Feed:
         if index in self._makers:
             return self._makers[index]
         edges = ShardEdges(self._graph, index, self._encoder.wiring, self._with_validation)
-        maker = (TimedBatchMaker if self._encoder.timed else BatchMaker)(edges, self._job, self._encoder, self.per_step)
+        parts = edges, self._job, self._encoder, self.per_step
+        maker = TimedBatchMaker(*parts, self._portion) if self._encoder.timed else BatchMaker(*parts)
         if self._room > 0:
             self._makers[index] = maker
             self._room -= len(edges)

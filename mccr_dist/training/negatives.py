@@ -30,6 +30,11 @@ class Rows:
     weights: np.ndarray
     keep: int
 
+    def of_users(self, marked: np.ndarray) -> "Rows":
+        """Those of the marked users, where each row has one user and all rows count."""
+        own = np.flatnonzero(marked[self.users[:, 0]])
+        return Rows(self.users[own], self.liked[own], self.unobserved[own], self.weights[own], len(own))
+
 
 def bpr_rows(
     edges: Edges, targets: np.ndarray, weights: np.ndarray, view: int, pool: np.ndarray, rng: np.random.Generator

@@ -15,6 +15,7 @@ from mccr_dist.models.encoder import Encoder
 from mccr_dist.models.losses import MicroBatch
 from mccr_dist.training.batches import Assembler
 from mccr_dist.training.negatives import Pool
+from mccr_dist.training.portions import WHOLE, Portion
 
 REACH = 0.3
 """A moment's chance falls by e over this share of the ratings, going back."""
@@ -27,7 +28,10 @@ _GOLDEN_RATIO = (5**0.5 - 1) / 2
 class TimedBatchMaker:
     """Makes one shard's micro-batches. Each follows from the seed, the step and its slot in the step."""
 
-    def __init__(self, edges: ShardEdges, job: Job, encoder: Encoder, micro_batches: int = 1) -> None:
+    def __init__(
+        self, edges: ShardEdges, job: Job, encoder: Encoder, micro_batches: int = 1, portion: Portion = WHOLE
+    ) -> None:
+        self._portion = portion
         self.edges, self._job, self._encoder, self._pairs = edges, job, encoder, (micro_batches + 1) // 2
         clock, now = edges.snapshot.clock, edges.snapshot.moment
         self._moments = clock.training_moments[clock.training_moments < now]
@@ -69,7 +73,7 @@ class TimedBatchMaker:
         pool = snapshot.once(Pool, lambda: Pool.of(sample.recent, sample.items, sample.stands_for))
         parts = Sampler(past, self._job.train), self._job.loss, self._encoder, factors, pool
         batch = Assembler(known, *parts, lambda items: snapshot.item_state(items).recent, targets).assemble(
-            held, None, rng
+            held, None, rng, self._portion
         )
 
         users, items = (nodes[: batch.blocks.counts[-1][side]].numpy() for side, nodes in batch.blocks.nodes.items())

@@ -109,7 +109,13 @@ def with_train(settings, **changes):
 
 
 def kinds(settings):
-    return {"whole": settings, "whole-on-three-hosts": settings, "sharded": with_train(settings, shard_above=0)}
+    divided = with_train(settings, micro_batches=2)
+    return {
+        "whole": settings,
+        "whole-on-three-hosts": divided,
+        "sharded-and-divided": with_train(divided, shard_above=0),
+        "sharded": with_train(settings, shard_above=0),
+    }
 
 
 def rank_of_three(rank, settings, run, rendezvous):
@@ -147,7 +153,7 @@ def test_one_rank_then_three_and_then_one_reach_the_checkpoint_of_one_rank(site,
     for kind, job in kinds(settings).items():
         service, events, _ = train(job, run, kind)
         assert "resuming from the checkpoint of step 5, from storage" in notices(events)
-        assert bool(service.holders[0].held()) == (kind != "sharded")
+        assert bool(service.holders[0].held()) == ("sharded" not in kind)
         assert_alike(train(job, run, f"{kind}-alone")[0].newest(ignore).arrays, service.newest(ignore).arrays)
 
 
