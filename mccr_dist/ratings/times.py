@@ -1,10 +1,12 @@
 """From cells to Unix seconds. A time without a zone is UTC."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import lru_cache, partial
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -24,10 +26,15 @@ FAR_FUTURE = 7_258_118_400  # 2200; later times are placeholders for "no end"
 _DEFAULTS = datetime(1904, 1, 1), datetime(1908, 1, 1)
 # A zone's name after a time of day, with an offset on either side of it, and the long name that JavaScript adds.
 _ZONE = re.compile(
-    r"((?<![-+\d:])\d\d?(?::\d\d)++(?:[.,]\d+)?+(?: ?(?i:[ap]m)\b)?+) ?([-+][\d:]++)? ?\(?"
+    r"((?<![-+\d:])\d\d?(?:(?::\d\d)*+(?:[.,]\d+)?+ ?(?i:[ap]\.?m\b\.?)|(?::\d\d)++(?:[.,]\d+)?+(?! ?[AP]M\b)))"
+    r" ?([-+][\d:]++)? ?\(?"
     r"((?!JAN|FEB|MAR|APR|MAY|JU[NL]|AUG|SEP|OCT|NOV|DEC|MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]{2,5}|utc|gmt)\b"
-    r"( ?[-+][\d:]+)?\)?(?: \(.*\)$)?"
+    r"( ?[-+][\d:]++)?+(?![./]\w)\)?(?: \(.*\)$)?"
 )
+# As Trino and Java name a zone: after a space, or in brackets after its offset.
+_REGION = re.compile(r"(.+?)[ \[]([A-Z][A-Za-z]+(?:/[A-Z][\w+-]+)+)\]?")
+_POSIX_OFFSET = re.compile(r"(?:GMT|UTC) ?[-+]")
+_COMPACT = {"%Y%m%d": 1, "%Y%m%d%H%M": 10**4, "%Y%m%d%H%M%S": 10**6}
 _ZONE_HOURS = {
     **{"HST": -10, "AKST": -9, "AKDT": -8, "PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5},
     **{"EDT": -4, "BRT": -3, "UT": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2},
@@ -108,20 +115,23 @@ def _from_timestamps(column: pa.Array) -> np.ndarray:
 
 
 def _from_numbers(column: pa.Array, day_numbers: bool) -> np.ndarray:
-    """Seconds, or by their size milli-, micro- or nanoseconds, or a date such as 20201225."""
+    """Seconds, or by their size milli-, micro- or nanoseconds, or a date such as 20201225 or 20201225093000."""
     if pa.types.is_integer(column.type) and not column.null_count and len(column):
         whole = column.to_numpy()
         if whole.min() > 10**8 and whole.max() < 10**11:
             return whole.astype(np.int64, copy=False)
     numbers = np.array(column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
     counted = np.flatnonzero((numbers > 0) & (numbers < 3e6) & day_numbers)
+    spelled = numbers.copy()
     for _ in range(3):
         numbers[np.abs(numbers) >= 1e11] /= 1000
     seconds = np.floor(np.where(np.abs(numbers) < 1e11, numbers, 0)).astype(np.int64)
-    dates = np.flatnonzero((seconds >= 19_000_101) & ((seconds <= 21_001_231) | (seconds == 99_991_231)))
-    if len(dates):
-        days = _from_timestamps(pc.strptime(pa.array(seconds[dates]).cast(pa.string()), "%Y%m%d", "s", True))
-        seconds[dates] = np.where(days == UNKNOWN, seconds[dates], days)
+    for form, unit in _COMPACT.items():
+        days = np.floor(spelled / unit)
+        if len(dates := np.flatnonzero((days >= 19_000_101) & ((days <= 21_001_231) | (days == 99_991_231)))):
+            texts = pa.array(spelled[dates].astype(np.int64)).cast(pa.string())
+            found = _from_timestamps(pc.strptime(texts, form, "s", True))
+            seconds[dates] = np.where(found == UNKNOWN, seconds[dates], found)
     seconds[counted] = np.rint((numbers[counted] - _DAY_NUMBERS[0]) * 86_400)
     seconds[np.abs(numbers) >= 1e11] = _UNREADABLE
     seconds[np.isnan(numbers)] = UNKNOWN
@@ -150,6 +160,7 @@ def _from_text(column: pa.Array, spelling: Spelling, warnings: set[str]) -> np.n
 
 def _with_offset(cell: str, warnings: set[str]) -> str:
     """With an offset in place of a zone's name. dateutil drops most names, and reads `GMT+9` as POSIX does, as -9."""
+    cell = unicodedata.normalize("NFKC", cell).replace("\u2212", "-")  # locales have spaces and signs of their own
     if not (found := _ZONE.search(cell)):
         return cell
     name, offset = found[3].upper(), (found[2] or found[4] or "").strip()
@@ -183,15 +194,20 @@ def _parse_date(cell: str, date_format: str | None, day_first: bool | None) -> i
     try:
         if date_format:
             return _seconds(datetime.strptime(cell, date_format))
+        zone: tzinfo = UTC
+        if region := _REGION.fullmatch(cell):
+            cell, zone = region[1], ZoneInfo(region[2])
         with suppress(ValueError):
-            return _seconds(datetime.fromisoformat(cell))
+            return _seconds(datetime.fromisoformat(cell), zone)
+        if _POSIX_OFFSET.search(cell):
+            return _UNREADABLE
         found = _DAY_AND_MONTH.search(cell)
         if found and day_first is None and int(found[1]) != int(found[3]) and max(int(found[1]), int(found[3])) <= 12:
             return _AMBIGUOUS
         parse = partial(parser.parse, cell, dayfirst=bool(found and day_first), tzinfos=_known_offset)
         one, other = (parse(default=day) for day in _DEFAULTS)
-        return _seconds(one) if one == other else _UNREADABLE  # they differ where the cell has no year
-    except (ValueError, ArithmeticError, re.error):
+        return _seconds(one, zone) if one == other else _UNREADABLE  # they differ where the cell has no year
+    except (ValueError, ArithmeticError, KeyError, OSError, re.error):
         return _UNREADABLE
 
 
@@ -201,5 +217,5 @@ def _known_offset(name: str | None, offset: int | None) -> int | None:
     return offset
 
 
-def _seconds(moment: datetime) -> int:
-    return int((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
+def _seconds(moment: datetime, zone: tzinfo = UTC) -> int:
+    return int((moment if moment.tzinfo else moment.replace(tzinfo=zone)).timestamp())

@@ -20,6 +20,7 @@ def dated(*rows):
         *((cell, 0) for cell in ("Dec 25, 2020", "December 25th, 2020", "2020/12/25", "2020-12-25T01:00:00+01:00")),
         *((cell, 61) for cell in ("1608854461", "1608854461.5", "1608854461000", "1608854461000000000")),
         *((cell, 61) for cell in ("2020-12-25 00:01:01.25", "12/25/2020 12:01:01 AM", "Fri, 25 Dec 2020 00:01:01 GMT")),
+        *(("202012250001", 60), ("20201225000101", 61)),
     ],
 )
 def test_date_spellings(cell, seconds, read):
@@ -33,7 +34,10 @@ def test_date_spellings(cell, seconds, read):
         *("2020-12-24 16:00 PST", "12/24/2020 7:00:00 PM EST", "24-DEC-2020 19:00 UTC-5", "2020-12-25T05:30GMT+5:30"),
         *("Fri Dec 25 2020 09:00:00 GMT+0900 (Japan Standard Time)", "Thu Dec 24 16:00:00 PST 2020"),
         *("Thu, 24 Dec 2020 19:00:00 -0500 (EST)", "2020-12-25 08:00:00 +0800 CST", "00:00 DEC 25 2020"),
-        "Fri Dec 25 09:00:00 GMT+09:00 2020",
+        *("Fri Dec 25 09:00:00 GMT+09:00 2020", "25 Dec 2020 9:00:00 a.m. GMT+9", "Dec 25, 2020 9am GMT+9"),
+        *("Dec 24, 2020, 4:00:00\u202fPM PST", "Dec 24, 2020 4 PM PST", "2020-12-24 19:00 UTC\u221205:00"),
+        *("2020-12-24 19:00:00.000 America/New_York", "2020-12-25T01:00+01:00[Europe/Paris]"),
+        "12/24/2020 4:00 PM US/Pacific",
     ],
 )
 def test_zones_are_read_as_people_mean_them(cell, read):
@@ -46,6 +50,13 @@ def test_a_zone_that_is_in_doubt_is_named(zone, offset, read):
     ratings = read(dated(f"a;x;5;2020-12-25 00:00 {zone}", f"b;x;1;2020-12-25T00:00{offset}"))
     (warning,) = ratings.summary()["warnings"]
     assert len(set(ratings.table["time"].to_pylist())) == 1 and zone in warning and offset in warning
+
+
+@pytest.mark.parametrize("time", ["10:00 UTC+5.5", "10h00 GMT+9", "10:00 Mars/Olympus"])
+def test_a_zone_that_is_not_understood_gives_no_other_time(time, read):
+    ratings = read(dated(f"a;x;5;2020-12-25 {time}", "b;x;1;2020-12-25"))
+    assert ratings.table["time"].to_pylist() == [None, CHRISTMAS]
+    assert ratings.summary()["warnings"][0].startswith("1 times cannot be read")
 
 
 def test_one_clear_date_settles_the_others_also_in_another_file(read, write, tmp_path):
