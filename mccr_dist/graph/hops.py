@@ -37,11 +37,18 @@ class Hop:
 
     def __call__(self, messages: list[Tensor]) -> Tensor:
         """From the senders' vectors (one [senders, d], or one per view) to weighted sums [views, receivers, d]."""
+        return self.keeping(messages, 0)[0]
+
+    def keeping(self, messages: list[Tensor], count: int) -> tuple[Tensor, Tensor]:
+        """The sums, and the first `count` rows of the first message, for a caller that goes on to use those.
+
+        On a CPU both gradients are then added up in one tensor, where a slice would bring a second of the full size.
+        """
         if messages[0].device.type != "cpu":
-            return self.plainly(messages)
+            return self.plainly(messages), messages[0][:count]
         sent = messages[0] if len(messages) == 1 else torch.cat(messages)
         stride = len(messages[0]) if len(messages) > 1 else 0
-        return _Aggregate.apply(sent.to(torch.promote_types(sent.dtype, torch.float32)), self, stride)
+        return _Aggregate.apply(sent.to(torch.promote_types(sent.dtype, torch.float32)), self, stride, count)
 
     def plainly(self, messages: list[Tensor]) -> Tensor:
         """The same in torch, on any device."""
@@ -65,24 +72,25 @@ class _Aggregate(torch.autograd.Function):
     """View k's messages start at row k x `stride`."""
 
     @staticmethod
-    def forward(context: Any, sent: Tensor, hop: Hop, stride: int) -> Tensor:
+    def forward(context: Any, sent: Tensor, hop: Hop, stride: int, count: int) -> tuple[Tensor, Tensor]:
         context.saved = hop, stride, sent.shape
         sums = sent.new_zeros(len(hop.relative), hop.size, sent.shape[1])
         _forward(*hop._edges(), stride, sent.detach().contiguous().numpy(), sums.numpy())
         for view in np.flatnonzero(hop.relative):
             sums[view] += sums[0]
-        return sums
+        return sums, sent.detach()[:count]
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor, for_kept: Tensor) -> tuple[Tensor, None, None, None]:
         hop, stride, shape = context.saved
         gradient = gradient.contiguous()
         first = gradient[0].clone() if any(hop.relative) else gradient[0]
         for view in np.flatnonzero(hop.relative):
             first += gradient[view]
-        for_sent = gradient.new_zeros(shape)
+        for_sent = gradient.new_empty(shape)
+        for_sent[: len(for_kept)], for_sent[len(for_kept) :] = for_kept, 0
         _backward(*hop._edges(), stride, first.numpy(), gradient.numpy(), for_sent.numpy())
-        return for_sent, None, None
+        return for_sent, None, None, None
 
 
 @cached_fast_jit

@@ -27,10 +27,15 @@ class State:
     views: list[Tensor] = field(default_factory=list)
     attention: Tensor | None = None
 
-    def first(self, count: int) -> "State":
+    def first(self, count: int, known: dict[int, Tensor]) -> "State":
+        """`known` holds the first rows of some tensors, by their ids."""
+
+        def cut(rows: Tensor) -> Tensor:
+            return known[id(rows)] if id(rows) in known else _first(rows, count)
+
         return State(
-            None if self.whole is None else _first(self.whole, count),
-            [_first(view, count) for view in self.views],
+            None if self.whole is None else cut(self.whole),
+            [*map(cut, self.views)],
             None if self.attention is None else self.attention[:, :count],
         )
 
@@ -223,9 +228,11 @@ class Encoder(nn.Module, ABC):
         """The embeddings of the blocks' seed users and seed items."""
         history = {side: [self.start(side, blocks.nodes[side])] for side in SIDES}
         for layer, hops in enumerate(blocks.hops):
-            received = {side: hop(self.messages(history[OTHER[side]][-1])) for side, hop in hops.items()}
-            left = blocks.counts[layer + 1]
-            history = {side: [state.first(left[side]) for state in history[side]] for side in SIDES}
+            sent = {side: self.messages(history[OTHER[side]][-1]) for side in hops}
+            left, received, kept = blocks.counts[layer + 1], {}, {}
+            for side, hop in hops.items():
+                received[side], kept[id(sent[side][0])] = hop.keeping(sent[side], left[OTHER[side]])
+            history = {side: [state.first(left[side], kept) for state in history[side]] for side in SIDES}
             for side, sums in received.items():
                 history[side].append(self.update(layer, side, history[side][-1], sums))
         seeds = blocks.counts[-1]

@@ -28,14 +28,6 @@ class Rows(NamedTuple):
     gradient: Tensor
 
 
-def add_rows(table: Tensor, places: Tensor, rows: Tensor, scale: float) -> None:
-    """`table.index_add_`, which on a CPU has a cost for each row."""
-    if table.is_cuda:
-        table.index_add_(0, places, rows, alpha=scale)
-    else:
-        _add_rows(table.numpy(), places.long().numpy(), rows.contiguous().numpy(), np.float32(scale))
-
-
 def update_rows(
     name: str, rows: Rows, places: Tensor, idle: Tensor, shares: Tensor, slope: Tensor, step: Step, steps: int
 ) -> Tensor:
@@ -119,14 +111,6 @@ def _update_in_torch(
         for table, updated in zip(rows, chunk, strict=True):
             table.index_copy_(0, chosen, updated)
     return moved
-
-
-@cached_fast_jit
-def _add_rows(table: np.ndarray, places: np.ndarray, rows: np.ndarray, scale: float) -> None:
-    for index in range(len(places)):
-        place = places[index]
-        for j in range(rows.shape[1]):
-            table[place, j] += scale * rows[index, j]
 
 
 @cached_fast_jit

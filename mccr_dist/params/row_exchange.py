@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mccr_dist.params.ranks import Ranks
+from mccr_dist.params.row_moves import add_rows, copy_rows
 
 BLOCK_ROWS = 16_384
 LEAST_BLOCKS = 16
@@ -48,25 +49,35 @@ class RowBlocks:
 class RowExchange:
     """Every rank asks for some distinct rows. All ranks must make one, and call its methods in the same order.
 
-    `asked` are the places among this rank's rows that were asked for, by one rank after another.
+    A rank's own rows do not travel. `read` are the places among them that any rank asked for.
     """
 
     def __init__(self, blocks: RowBlocks, wanted: Tensor) -> None:
         self._ranks, size = blocks.ranks, blocks.ranks.size
         block = wanted // blocks.height
-        owners, self._order = (block % size).sort(stable=True)
-        counts = torch.bincount(owners, minlength=size)
+        places, owners = block // size * blocks.height + wanted % blocks.height, block % size
+        owners, order = owners.masked_fill(owners == blocks.ranks.rank, size).sort(stable=True)
+        counts = torch.bincount(owners, minlength=size + 1)[:size]
         self._wanted, self._asked = counts.tolist(), self._ranks.all_to_all(counts, [1] * size, [1] * size).tolist()
-        places = block // size * blocks.height + wanted % blocks.height
-        self.asked = self._ranks.all_to_all(places[self._order], self._wanted, self._asked)
+        self._remote, self._local = order.tensor_split([sum(self._wanted)])
+        self._own = places[self._local]
+        self._lent = self._ranks.all_to_all(places[self._remote], self._wanted, self._asked)
+        self.read = torch.cat([self._own, self._lent])
 
-    def pull(self, own: Tensor) -> Tensor:
-        """The wanted rows of the table of which this rank holds `own`."""
-        rows = self._ranks.all_to_all(own.index_select(0, self.asked), self._asked, self._wanted)
-        return rows if self._ranks.size == 1 else torch.empty_like(rows).index_copy_(0, self._order, rows)
+    def pull(self, own: Tensor, less: Tensor) -> Tensor:
+        """The wanted rows of the table of which this rank holds `own`, each less a vector."""
+        rows = own.new_empty(len(self._remote) + len(self._local), own.shape[1])
+        received = self._ranks.all_to_all(own.index_select(0, self._lent), self._asked, self._wanted)
+        copy_rows(rows, self._remote, received, _every(received), less)
+        copy_rows(rows, self._local, own, self._own, less)
+        return rows
 
-    def push(self, gradient: Tensor) -> Tensor:
-        """From the gradients of the wanted rows to those of the `asked` ones."""
-        if self._ranks.size == 1:
-            return gradient
-        return self._ranks.all_to_all(gradient.index_select(0, self._order), self._wanted, self._asked)
+    def push(self, gradient: Tensor, own: Tensor, scale: float) -> Tensor:
+        """Add the gradients of the wanted rows to their owners' `own`. Returns the sum of what this rank was given."""
+        received = self._ranks.all_to_all(gradient.index_select(0, self._remote), self._wanted, self._asked)
+        total = add_rows(own, self._own, gradient, self._local, scale)
+        return total + add_rows(own, self._lent, received, _every(received), scale)
+
+
+def _every(rows: Tensor) -> Tensor:
+    return torch.arange(len(rows), device=rows.device)

@@ -18,7 +18,7 @@ from mccr_dist.models.encoder import Encoder, ItemRows
 from mccr_dist.params.adam import MOMENTS, Moments, Step
 from mccr_dist.params.checkpoints import Part, Version, select
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.params.row_adam import Rows, add_rows, catch_up_rows
+from mccr_dist.params.row_adam import Rows, catch_up_rows
 from mccr_dist.params.row_exchange import RowBlocks, RowExchange
 from mccr_dist.params.service import ParameterService
 from mccr_dist.store.formats import Arrays
@@ -69,13 +69,14 @@ class ShardedTables(LentTables):
     @contextmanager
     def lent(self, model: Encoder, batch: Any) -> Iterator[None]:
         exchange = RowExchange(self._blocks, model.nodes(0) if batch is None else batch.blocks.nodes["item"])
-        rows = {name: exchange.pull(table["model"]) for name, table in self.rows.items()}
+        tables = {name: roles["model"] for name, roles in self.rows.items()}
+        rows = {name: exchange.pull(table, self._centre(name, table)) for name, table in tables.items()}
         with self._lend(model, rows):
             yield
-        self._read.index_fill_(0, exchange.asked.long(), True)
+        self._read.index_fill_(0, exchange.read, True)
         for name, one in rows.items():
-            gradient = exchange.push(torch.zeros_like(one) if one.grad is None else one.grad)
-            add_rows(self._gradients[name], exchange.asked, gradient, 1 / self._ranks.size)
+            gradient = torch.zeros_like(one) if one.grad is None else one.grad
+            self._add_to_slope(name, exchange.push(gradient, self._gradients[name], 1 / self._ranks.size))
 
     def update(self, model: Encoder, average: Encoder, moments: dict[str, Moments], step: Step) -> None:
         places, self._slope = self._read.nonzero().squeeze(1), self._ranks.all_reduce(self._slope)
@@ -102,8 +103,9 @@ class ShardedTables(LentTables):
         """The average, over no more than the most rated `VALIDATED_ITEMS`."""
         encoder, count = copy.copy(average), min(self._blocks.rows, VALIDATED_ITEMS)
         exchange = RowExchange(self._blocks, encoder.nodes(count))
-        rows = {name: exchange.pull(table["average"]) for name, table in self.rows.items()}
-        rows[self._vectors] -= self._mean_of(self.rows[self._vectors]["average"])
+        tables = {name: roles["average"] for name, roles in self.rows.items()}
+        rows = {name: exchange.pull(table, table.new_zeros(table.shape[1])) for name, table in tables.items()}
+        rows[self._vectors] -= self._mean_of(tables[self._vectors])
         encoder.sizes = replace(encoder.sizes, items=count)
         encoder.given = ItemRows(rows, self._category_shares)
         return encoder

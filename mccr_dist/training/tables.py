@@ -104,16 +104,21 @@ class LentTables(Tables):
         self._category_shares = categories.shares(shares) if categories is not None and self._centred else None
         return shares
 
+    def _centre(self, name: str, table: Tensor) -> Tensor:
+        """What is taken off a table's rows as they are lent."""
+        return self._mean if name == self._vectors else table.new_zeros(table.shape[1])
+
     @contextmanager
     def _lend(self, model: Encoder, rows: dict[str, Tensor]) -> Iterator[None]:
         """After the block, the rows that were used have their `grad`."""
-        if self._centred:
-            rows[self._vectors].sub_(self._mean)
         model.given = ItemRows({name: one.requires_grad_() for name, one in rows.items()}, self._category_shares)
         yield
         model.given = None
-        if self._centred and (gradient := rows[self._vectors].grad) is not None:
-            self._slope -= gradient.sum(0)
+
+    def _add_to_slope(self, name: str, total: Tensor) -> None:
+        """Take in the sum of some lent rows' gradients."""
+        if name == self._vectors:
+            self._slope -= total
 
     def _update_rows(self, rows: dict[str, Rows], places: Tensor, idle: Tensor, step: Step, steps: int) -> Tensor:
         """Update some of this rank's rows, once `_slope` is the sum over all ranks. Returns their move of the mean."""

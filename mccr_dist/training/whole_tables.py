@@ -12,7 +12,8 @@ from mccr_dist.models.encoder import Encoder
 from mccr_dist.params.adam import MOMENTS, Moments, Step, new_moments
 from mccr_dist.params.checkpoints import Part, Version, select
 from mccr_dist.params.ranks import Ranks
-from mccr_dist.params.row_adam import Rows, add_rows
+from mccr_dist.params.row_adam import Rows
+from mccr_dist.params.row_moves import add_rows, copy_rows
 from mccr_dist.params.service import ParameterService
 from mccr_dist.params.shared_memory import shared_zeros
 from mccr_dist.store.formats import Arrays
@@ -44,12 +45,16 @@ class WholeTables(LentTables):
     @contextmanager
     def lent(self, model: Encoder, batch: Any) -> Iterator[None]:
         nodes = model.nodes(0) if batch is None else batch.blocks.nodes["item"]
-        rows = {name: model.tables[name].index_select(0, nodes) for name in self.names}
+        every, rows = model.nodes(len(nodes)), {}
+        for name in self.names:
+            table = model.tables[name]
+            rows[name] = table.new_empty(len(nodes), table.shape[1])
+            copy_rows(rows[name], every, table, nodes, self._centre(name, table))
         with self._lend(model, rows):
             yield
         for name, one in rows.items():
             if one.grad is not None:
-                add_rows(self._gradients[name], nodes, one.grad, 1 / self._ranks.size)
+                self._add_to_slope(name, add_rows(self._gradients[name], nodes, one.grad, every, 1 / self._ranks.size))
 
     def update(self, model: Encoder, average: Encoder, moments: dict[str, Moments], step: Step) -> None:
         """Two rounds between the ranks: a reduce-scatter of the gradients, and an all-gather of the weights."""

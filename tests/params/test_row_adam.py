@@ -5,7 +5,8 @@ import torch
 
 from mccr_dist.params import row_adam
 from mccr_dist.params.adam import Step
-from mccr_dist.params.row_adam import Rows, add_rows, catch_up_rows, update_rows
+from mccr_dist.params.row_adam import Rows, catch_up_rows, update_rows
+from mccr_dist.params.row_moves import add_rows, copy_rows
 from tests.models.placement import GPU, StandInGpu
 
 
@@ -54,14 +55,15 @@ def test_the_kernels_agree_with_the_torch_code_that_a_gpu_runs(monkeypatch):
             torch.tensor(one).to(device)
             for one in ([4, 0, 4, 1, 3], [0, 1, 3, 4], [0, 7, 1, 10], [0, 0, 6, 0, 0], [0.4, 0.3, 0.2, 0.1])
         )
-        add_rows(rows.gradient, repeated, values, 0.5)
+        total, copied = add_rows(rows.gradient, repeated, values, repeated.flip(0), 0.5), values.clone()
+        copy_rows(copied, places, rows.weights, repeated[:4], values[1])
         moved = update_rows("", rows, places, idle, shares, values[0], step, 10)
         catch_up_rows("", rows, later, step, 11)
-        return [one.cpu() for one in (moved, *rows)]
+        return [one.cpu() for one in (total, copied, moved, *rows)]
 
     kernels = updated("cpu")
-    for name in ("_add_rows", "_update", "_catch_up"):
-        monkeypatch.delattr(row_adam, name)
+    for kernel in ("row_moves._add_rows", "row_moves._copy_rows", "row_adam._update", "row_adam._catch_up"):
+        monkeypatch.delattr(f"mccr_dist.params.{kernel}")
     with StandInGpu():
         in_torch = updated(GPU)
     assert not kernels[-1].any()
