@@ -100,7 +100,7 @@ def _format(summary: dict[str, Any]) -> list[Any]:
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     about = _format(summary)
     about += [summary["layout"] and f"{summary['layout']} layout", summary["files"] > 1 and f"{summary['files']} files"]
-    columns = summary["columns"]
+    columns, events = summary["columns"], summary.get("events", {})
     counts = ", ".join(f"{summary[key]:,} {key}" for key in ("duplicates", "rejected", "dropped"))
     yield from _aligned(
         [
@@ -114,6 +114,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
                 if columns["time"]
                 else "none",
             ),
+            *[("Events", ", ".join(f"{role} in {name}" for role, name in events.items()))] * bool(events),
             *[("Repeats", f"{summary['repeat_share']:.1%} of the rows")] * (summary["repeat_share"] >= 0.001),
             *(("Not read", f"{name}: {reason}") for name, reason in summary["ignored"].items()),
         ]

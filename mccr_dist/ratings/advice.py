@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from mccr_dist.columns import OVERALL
-from mccr_dist.ratings.plan import ReadPlan
+from mccr_dist.ratings.plan import ReadPlan, for_both_tables
 from mccr_dist.ratings.scales import NOT_RATED, Scale
 from mccr_dist.ratings.tally import Tally
 
@@ -23,7 +23,11 @@ _TIMES = {
 
 def reading_warnings(plan: ReadPlan, tally: Tally, scales: dict[str, Scale]) -> list[str]:
     found, notes = [*plan.warnings, *sorted(tally.warnings)], tally.notes
-    found += [f"{notes[kind]:,} times {advice}" for kind, advice in _TIMES.items() if notes[kind]]
+    found += [
+        f"{notes[kind]:,} times {for_both_tables(advice, plan.settings)}"
+        for kind, advice in _TIMES.items()
+        if notes[kind]
+    ]
     found += [
         f"The {role} ids are spelled both like 7 ({notes[f'whole {role}s']:,} rows) and like 7.0 "
         f"({notes[f'float {role}s']:,} rows), which are two {role}s. If they are one, export the column without the .0."

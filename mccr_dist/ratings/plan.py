@@ -1,5 +1,6 @@
 """Deciding from the start of each file how all of it will be read."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -23,6 +24,7 @@ from mccr_dist.store.id_types import common_type, parse_ids
 PIECE_BYTES = 32 << 20
 ANY_EVENT = "event"
 _NO_RATING = "There is no overall rating, so every row counts as a like. If there is, set input.columns.overall."
+_TABLE_KEYS = re.compile(r"input\.(columns(\.\w+)?|date_format)")
 _SMALL_BYTES = 1 << 20
 _PIECE_FILES = 512
 _SAMPLE_FILES = 32
@@ -41,6 +43,12 @@ class FilePlan:
     def views(self) -> dict[str, int]:
         """The column of each view that this file has."""
         return ({} if self.roles.overall is None else {OVERALL: self.roles.overall}) | self.roles.criteria
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The name of each column that it has of those that an event needs."""
+        places = {role: getattr(self.roles, role) for role in ("user", "item", "time", "event", "count")}
+        return {role: self.source.names[at] for role, at in places.items() if at is not None}
 
 
 @dataclass(frozen=True)
@@ -102,18 +110,20 @@ class ReadPlan:
         return next((name for name, criteria in vocabulary.LAYOUTS.items() if criteria <= set(self.views)), None)
 
     def describe(self) -> dict[str, Any]:
-        """How the first file is read, for JSON."""
-        source, roles = self.files[0].source, self.files[0].roles
+        """How the first file of ratings is read, and the columns of a table of `events`, for JSON."""
+        first = next((file for file in self.files if file.roles.overall is not None), self.files[0])
+        source, roles, last = first.source, first.roles, self.files[-1]
         indexes = {role: getattr(roles, role) for role in ColumnSettings.model_fields}
         indexes = {role: at for role, at in indexes.items() if at is not None or role not in ("event", "count")}
         criteria = {
             view: file.source.names[at] for file in self.files[::-1] for view, at in file.roles.criteria.items()
         }
         named = {role: None if index is None else source.names[index] for role, index in indexes.items()}
-        for role in ("event", "count"):  # which only a table of events may have
-            if role not in named and (at := getattr(self.files[-1].roles, role)) is not None:
-                named[role] = self.files[-1].source.names[at]
+        for role in ("event", "count"):  # which only the files of events may have
+            if role not in named and (file := next((one for one in self.files if role in one.columns), None)):
+                named[role] = file.columns[role]
         return source.describe() | {
+            **({"events": last.columns} if last.kind else {}),
             "layout": self.layout,
             "files": len(self.files),
             "columns": named,
@@ -140,7 +150,12 @@ def plan_read(
         if not (files := [file for file in files if file.location.uri not in theirs]):
             raise InputError("input.events names the same files as input. Give one table as input alone.")
         planned_as = partial(plan_read, needs_time=needs_time, piece_bytes=piece_bytes, apart=apart)
-        return _with_events(planned_as(files, settings), planned_as(events, _as_events(settings)))
+        ratings = planned_as(files, settings)
+        try:
+            beside = planned_as(events, _as_events(settings))
+        except InputError as error:
+            raise InputError(_of_events(str(error))) from error
+        return _with_events(ratings, beside)
     sources = list(open_sources(files, settings, partial(header_score, settings)))
     empty = [source.location.name for source, _ in sources if not source.has_rows]
     planned: list[FilePlan] = []
@@ -170,7 +185,7 @@ def plan_read(
             if index in sample.columns and (found := usual_denominator(sample.columns[index])):
                 denominators.setdefault(view, found)
     if not planned:
-        where = files[0].location if len(files) == 1 else settings.uri or "the input"
+        where = settings.uri or (files[0].location if len(files) == 1 else "the input")
         raise InputError(f"There are no rows in {where}. Give a file that holds ratings.")
 
     views = [OVERALL, *dict.fromkeys(view for one in planned for view in one.roles.criteria)]
@@ -197,8 +212,18 @@ def _as_events(settings: InputSettings) -> InputSettings:
     )
 
 
+def _of_events(message: str) -> str:
+    """With the keys that a table of events has for itself."""
+    return _TABLE_KEYS.sub(r"input.events.\1", message).replace("overall: 3", "event: 3")
+
+
+def for_both_tables(advice: str, settings: InputSettings) -> str:
+    """For rows that may be of either table."""
+    return _TABLE_KEYS.sub(r"\g<0> (for the events, input.events.\1)", advice) if settings.events.uri else advice
+
+
 def _with_events(ratings: ReadPlan, events: ReadPlan) -> ReadPlan:
-    warnings = [f"input.events: {warning}" for warning in events.warnings if warning != _NO_RATING]
+    warnings = [f"input.events: {_of_events(warning)}" for warning in events.warnings if warning != _NO_RATING]
     if ratings.has_time != events.has_time:
         lacking = "events" if ratings.has_time else "ratings"
         warnings.append(f"The table of {lacking} has no time column, so its rows count as the oldest.")
@@ -297,19 +322,20 @@ def _check_views(plan: ReadPlan) -> None:
         raise InputError(
             f"input.scales names {unknown[0]!r}, but the ratings are {', '.join(views)}. Use one of those."
         )
-    rated = {file.roles.overall is not None: file.source.location for file in files if not file.kind}
-    if len(rated) > 1:
+    rated = [file.source.location for file in files if file.roles.overall is not None]
+    bare = [file for file in files if file.roles.overall is None and file.roles.event is None and not file.kind]
+    if rated and bare:
         raise InputError(
-            f"{rated[True]} has an overall rating and {rated[False]} has none. Give only files of the same kind, "
-            "and a table of events as input.events."
+            f"{rated[0]} has an overall rating and {bare[0].source.location} has none. "
+            "Give only files of the same kind, and a table of events as input.events."
         )
 
 
 def _warnings(files: list[FilePlan], views: list[str], no_rows: list[str]) -> list[str]:
     found = list(dict.fromkeys(warning for file in files for warning in file.roles.warnings))
-    if files[0].roles.overall is None:
+    if is_unrated := all(file.roles.overall is None for file in files):
         found.append(_NO_RATING)
-    for view in views[1:]:
+    for view in views[is_unrated:]:
         if lacking := [file.source.location.name for file in files if view not in file.views]:
             found.append(f"{len(lacking)} of the files, such as {lacking[0]}, have no {view}; it is not rated there.")
     source, roles = files[0].source, files[0].roles

@@ -87,7 +87,9 @@ class _Converter:
         if self.plan.has_kinds:
             columns[KIND] = self._kinds()
         if self.plan.has_weights:
-            columns[WEIGHT] = pa.array(self._weights())
+            columns[WEIGHT] = pa.array(weights := self._weights())
+            # A row that is left out needs no item, which a page view or a search does not have.
+            self.faults = {row: reason for row, reason in self.faults.items() if weights[row]}
         if self.plan.has_time:
             columns[AMBIGUOUS_DATE] = ambiguous
 
@@ -143,17 +145,18 @@ class _Converter:
     def _weights(self) -> np.ndarray:
         """The weight of each row's event type, times its count."""
         roles, listed, weights = self.file.roles, self.plan.settings.event_weights, np.ones(self.count, np.float32)
+        known = {kind.casefold(): weight for kind, weight in listed.items()}
+        known.setdefault("", known.get(self.file.kind or RATING, 1))
         if listed and roles.event is not None:
             coded = self._text(roles.event).dictionary_encode()
             kinds = [kind.casefold() for kind in coded.dictionary.to_pylist()]
-            known = {kind.casefold(): weight for kind, weight in listed.items()}
             weights *= np.array([known.get(kind, 1) for kind in kinds], np.float32)[coded.indices.to_numpy()]
             unlisted = sorted(set(kinds) - known.keys())[:20]
             self.warnings |= {
                 f"The event {kind[:60]!r} is not in input.event_weights, and weighs 1." for kind in unlisted
             }
         elif listed:
-            weights *= listed.get(self.file.kind or RATING, 1)
+            weights *= known[""]
         if roles.count is not None:
             parsed = parse_values(column := self.cells.columns[roles.count], ())
             self._reject(

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
-from mccr_dist.ratings.plan import ReadPlan
+from mccr_dist.ratings.plan import ReadPlan, for_both_tables
 
 # `position` is the line on which the record starts, or its number in a Parquet file or JSON array, from 1.
 # `reason` is a cause, and then perhaps ": " and the offending value.
@@ -21,7 +21,7 @@ _FIXES = {
     "cells": "check input.delimiter, and that cells which hold it are in quotes",
     "quote": "set input.quoted to false if quotes are plain text",
     "no user": "check input.columns.user",
-    "no item": "check input.columns.item",
+    "no item": "check input.columns.item, or give events that have no item the weight 0 in input.event_weights",
     "time": "set input.date_format",
 }
 
@@ -52,6 +52,7 @@ def check_rejects(rows: int, rejected: int, reasons: Mapping[str, int], settings
     listed = "; ".join(f"{cause} ({count:,} of them{examples[cause]})" for cause, count in commonest)
     fix = next((fix for cause, _ in commonest[:1] for key, fix in _FIXES.items() if key in cause), "check input.format")
     way_out = "" if rejected >= rows else " To go on without these rows, raise input.max_rejected_share."
+    fix = for_both_tables(fix, settings)
     raise InputError(
         f"{rejected:,} of {rows:,} rows ({rejected / max(rows, 1):.1%}) were rejected, and the limit is "
         f"{settings.max_rejected_share * 100:g}%: {listed}. Correct the rows, or {fix}.{way_out}"

@@ -61,6 +61,8 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     rows = evidence.Evidence(sample, found["user"], found["item"])
     if "overall" not in found:
         found["overall"] = _one(source, "overall", vocabulary.candidates("overall", free()))
+        if (cells := sample.columns.get(found["overall"])) is not None:
+            warnings += _an_average(source.names[found["overall"]], rows, parse_values(cells, ()).values)
     if "time" not in found:
         times = _time_columns(free(), rows, settings, needs_time, warnings)
         found["time"] = _one(source, "time", times if needs_time else times[:1])
@@ -98,6 +100,13 @@ def find_roles(source: Source, sample: Cells, settings: InputSettings, needs_tim
     else:
         ignored |= dict.fromkeys(rated, "not in input.criteria")
     return Roles(**found, criteria=criteria, ignored=dict(sorted(ignored.items())), warnings=tuple(warnings))
+
+
+def _an_average(name: str, rows: evidence.Evidence, values: np.ndarray) -> list[str]:
+    """A shop's log may carry the stars that each product's page shows."""
+    if rows.pattern(values) != (pattern := "the same in all rows of each item", True):
+        return []
+    return [f"{name!r} is {pattern}, as an average is. If it is not the user's own, set input.columns.overall to none."]
 
 
 def _has_no_numbers(sample: Cells, index: int) -> bool:

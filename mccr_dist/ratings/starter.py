@@ -18,7 +18,7 @@ def starter_job(
     items: dict[str, Any] | None = None,
 ) -> str:
     section = plan.settings.model_dump(mode="json", exclude_defaults=True)
-    if len({frozenset(file.source.names) for file in plan.files}) == 1 and not plan.settings.events.uri:
+    if len({frozenset(file.source.names) for file in plan.files if not file.kind}) == 1:
         section |= _columns(plan)
         if scales[OVERALL].source == "counts":
             section["columns"]["overall"] = NO_COLUMN
@@ -35,7 +35,7 @@ def starter_job(
 
 
 def _columns(plan: ReadPlan) -> dict[str, Any]:
-    source, roles = plan.files[0].source, plan.files[0].roles
+    source, roles = (file := plan.files[0]).source, file.roles
     has_header = source.describe().get("header", True)
 
     def column(index: int | None) -> Column:
@@ -44,7 +44,8 @@ def _columns(plan: ReadPlan) -> dict[str, Any]:
         name = source.names[index]
         return name if has_header and name and source.names.count(name) == 1 else index + 1
 
+    named = [role for role in plan.describe()["columns"] if role not in ("event", "count") or role in file.columns]
     return ({} if has_header else {"header": False}) | {
-        "columns": {role: column(getattr(roles, role)) for role in plan.describe()["columns"]},
+        "columns": {role: column(getattr(roles, role)) for role in named},
         "criteria": {view: column(index) for view, index in roles.criteria.items()},
     }

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 BLANKS = frozenset(["", *"na n/a #n/a <na> nan nat null none nil \\n - -- \u2013 \u2014 ? .".split()])  # noqa: SIM905
-NULLS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N"]  # as programs write a missing text
+# As programs write a missing text.
+NULLS = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N", "undefined", "(not set)"]
 
 _PLAIN = r"^-?[0-9]{1,15}(\.[0-9]{1,25})?$"
 _NUMBER = r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d{1,3})?"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import product
 
 from mccr_dist import columns
 
@@ -38,6 +39,7 @@ ROLES: dict[str, tuple[frozenset[str], ...]] = {
         _names("time datetime", ""),
         _names("date", ""),
         _names("created rated reviewed posted published", "", "at", "on", "date", "time", more="dt day when"),
+        _names("event", "timestamp", "time"),
     ),
     "item_name": (_names(_ITEMS, "name", "title"),),
     "event": (_names(_EVENTS, "type"), _names(_EVENTS, "", "name")),
@@ -70,6 +72,7 @@ _TITLES = (
     r".*(name|title)",
     r"description",
 )
+_PROPERTY = re.compile(r"^(event_?)?(properties|params)\.", re.IGNORECASE)  # as analytics tools nest them
 _RATING_WORDS = {"rating", "ratings", "score", "stars"}
 _PREFIXES = {"review", "reviews", "rating", "ratings"}
 _RESERVED = {columns.USER, columns.ITEM, columns.OVERALL, columns.TIME, columns.ORDER, columns.ITEM_NAME}
@@ -97,9 +100,9 @@ def spellings(name: str) -> frozenset[str]:
 
 
 def candidates(role: str, names: Sequence[str]) -> list[int]:
-    """The columns whose names are the surest for a role."""
-    spelled = [spellings(name) for name in names]
-    for level in ROLES[role]:
+    """The columns whose names are the surest for a role. An event's properties come after the record's own fields."""
+    readings = [[spellings(name) for name in one] for one in (names, [_PROPERTY.sub("", name) for name in names])]
+    for level, spelled in product(ROLES[role], readings):
         if found := [index for index, ways in enumerate(spelled) if ways & level]:
             return found
     return []
@@ -188,6 +191,8 @@ def is_a_measure(name: str) -> bool:
     """Whether the name says how much or how long, and not how good."""
     units = (
         r"weight|pct|percent|ratio\b|progress|dur\b|duration|seconds|minutes|hours|dwell|count\b|time\b|plays|clicks"
+        r"|\b(units?|sales|revenue|subtotal|spen[dt]|paid|profit|margin|tax|taxes|vat|disc|shipping|freight|reorder)"
+        r"(ed)?\b"
     )
     return bool(re.search(units, " ".join(words(name)))) and not _RATING_WORDS & set(words(name))
 

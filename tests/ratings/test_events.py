@@ -1,10 +1,14 @@
 """Logs of events and counts are implicit feedback, which a job may weight."""
 
+import json
+
 import numpy as np
 import pytest
 
+from mccr_dist.config.input import InputSettings
 from mccr_dist.errors import InputError
-from mccr_dist.ratings import Scale
+from mccr_dist.ratings import Scale, read_ratings
+from mccr_dist.store import Location, list_inputs
 from tests.ratings.logs import log
 
 RANDOM = np.random.default_rng(0)
@@ -18,6 +22,9 @@ RANDOM = np.random.default_rng(0)
         {"receiptid": RANDOM.integers(1, 90, 400)},
         {"basket": [n // 5 if n % 20 == 0 else "" for n in range(400)]},
         {"percent_read": RANDOM.integers(0, 101, 400)},
+        {"units": RANDOM.integers(1, 5, 400)},
+        {"Sales": RANDOM.uniform(5, 90, 400).round(2), "Shipping": RANDOM.integers(0, 2, 400) * 5},
+        {"reordered": RANDOM.integers(0, 2, 400)},
         {"behavior_type": RANDOM.integers(1, 5, 400)},
         {"action": ["view", "buy"] * 200, "value": RANDOM.integers(1, 9, 400), "slot": RANDOM.integers(1, 9, 400)},
         {"rating": RANDOM.zipf(1.9, 400)},
@@ -88,3 +95,71 @@ def test_weights_need_their_columns_and_their_name(read):
     assert (read(content).plan.views, read(content).plan.has_weights) == (["overall", "weight"], False)
     with pytest.raises(InputError, match="no criterion named weight"):
         read(content, event_weights={"buy": 2})
+
+
+def test_an_event_that_is_left_out_needs_no_item(read):
+    content = "user,item,event\na,x,view\na,,search\nb,,Search\n"
+    with pytest.raises(InputError, match=r"no item id.*the weight 0 in input\.event_weights"):
+        read(content, check=True)
+    ratings = read(content, check=True, event_weights={"view": 1, "search": 0})
+    assert (ratings.ratings, ratings.dropped, ratings.rejected) == (1, 2, 0)
+
+
+def test_a_rating_that_names_no_kind_has_the_weight_of_ratings(read):
+    ratings = read("user,item,event,rating\na,x,view,\nb,x,,5\n", event_weights={"view": 1, "Rating": 7})
+    assert ratings.table["weight"].to_pylist() == pytest.approx([1, 3])
+    assert not any("event_weights" in warning for warning in ratings.summary()["warnings"])
+
+
+def test_a_product_s_own_stars_are_pointed_out(read):
+    (warning,) = read(log(event=["view"] * 400, rating=np.arange(400) * 7 % 31 % 5 + 1)).summary()["warnings"]
+    assert "'rating' is the same in all rows of each item" in warning
+
+
+def tracked(numbers, stars=lambda n: {}):
+    """Events as an analytics tool exports them."""
+    own = {"app": 4711, "event_type": "seen", "event_date": "20201225"}
+    return "".join(
+        json.dumps(
+            own | {"user_id": n, "event_timestamp": 1_608_854_400 + n, "properties": {"product_id": n % 7} | stars(n)}
+        )
+        + "\n"
+        for n in numbers
+    )
+
+
+def test_an_event_s_properties_have_their_roles(read):
+    summary = read(tracked(range(20), lambda n: {"rating": n // 2 % 5 + 1} if n % 2 else {})).summary()
+    found = [summary["columns"][role] for role in ("item", "overall", "time")]
+    assert found == ["properties.product_id", "properties.rating", "event_timestamp"]
+    assert {kind: one["rows"] for kind, one in summary["kinds"].items()} == {"rating": 10, "seen": 10}
+
+
+def test_a_day_of_a_log_may_have_no_rating(read, write, tmp_path):
+    write(tracked(range(10)), "log/1.jsonl")
+    write(tracked(range(5), lambda n: {"rating": n + 1}), "log/2.jsonl")
+    summary = read(tmp_path / "log").summary()
+    assert (summary["columns"]["overall"], summary["rated"]) == ("properties.rating", {"overall": 5})
+    assert summary["warnings"] == ["1 of the files, such as 1.jsonl, have no overall; it is not rated there."]
+
+
+def test_a_rating_that_first_appears_late_in_a_log_can_be_named(read):
+    content = tracked(range(3000), lambda n: {"rating": n % 5 + 1} if n >= 2990 else {})
+    assert any("late" in one and "input.columns.overall" in one for one in read(content).summary()["warnings"])
+    assert read(content, columns={"overall": "properties.rating"}).summary()["rated"] == {"overall": 10}
+
+
+@pytest.mark.parametrize(
+    ("events", "key"),
+    [
+        ("who,item,date\na,x,2020-12-25\n", r"Set input\.events\.columns\.user"),
+        ("1,2,view,3\n", r"input\.events\.columns=\{user: 1, item: 2, event: 3"),
+        ("user,item,date\na,x,01/02/2020\n", r"Set input\.events\.date_format"),
+        ("user,item,date\n,x,2020-12-25\n", r"input\.events\.columns\.user"),
+    ],
+)
+def test_a_fault_in_a_table_of_events_names_that_table_s_key(events, key, write):
+    paths = write("user,item,rating,date\na,x,5,2020-12-25\n"), write(events, "events.csv")
+    files, beside = (list_inputs(Location.of(path)) for path in paths)
+    with pytest.raises(InputError, match=key):
+        read_ratings(files, InputSettings(events=paths[1]), needs_time=True, events=beside)

@@ -108,6 +108,13 @@ def test_the_starter_job_reads_the_same_and_overwrites_nothing(content, options,
     assert "Give --write-job a new file" in str(run(ratings, *options, "--write-job", job).exception)
 
 
+def test_a_table_of_events_is_shown_and_kept_in_the_starter_job(write, tmp_path):
+    events, job = write("visitor,sku,action\n007,11,view\n", "events.csv"), tmp_path / "job.yaml"
+    shown = run(write(kaggle()), "--set", f"input.events={events}", "--write-job", job).stdout
+    assert "Events user in visitor, item in sku, event in action" in " ".join(shown.split())
+    assert "review_overall" in job.read_text() and as_json("--job", job)["kinds"]["view"]["rows"] == 1
+
+
 def test_a_catalogue_is_shown_and_decides_between_two_ids_of_an_item(write, tmp_path):
     rows = (f"u{n},v{n},p{n // 2},5" for n in range(10))
     ratings = write("\n".join(["user_id,asin,parent_asin,rating", *rows]))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from mccr_dist.config.input import InputSettings
+from mccr_dist.config.input import NO_COLUMN, InputSettings
 from mccr_dist.errors import InputError
 from mccr_dist.ratings import limits
 from mccr_dist.ratings.formats.base import POSITION_BITS, SAMPLE_BYTES, Cells, Source
@@ -76,10 +76,12 @@ def _open_text(
         is_empty = len(head) < SAMPLE_BYTES // 2 and not head.split(b"\n", found.first_line - 1)[-1].strip()
         return replace(found, has_rows=False) if is_empty else found
     criteria = settings.criteria.values() if isinstance(settings.criteria, dict) else settings.criteria or ()
-    source = _RECORDS[kind](location, (), text, encoding).with_names([c for c in criteria if isinstance(c, str)])
+    named = [one for one in (*criteria, *dict(settings.columns).values()) if isinstance(one, str) and one != NO_COLUMN]
+    source = _RECORDS[kind](location, (), text, encoding).with_names(named)
     if not source.names and head.strip(b"[]{} \t\r\n"):
         raise InputError(
             f"No record at the start of {location} can be read as {kind}. Check the file and input.format."
+            + " If one field holds all the records, write them as an array, as `jq .FIELD` does." * (kind == "jsonl")
         )
     return source
 

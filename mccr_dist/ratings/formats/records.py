@@ -41,7 +41,7 @@ class Records(TextSource):
         """The fields of one record that is not blank."""
 
     def with_names(self, named: Sequence[str]) -> Self:
-        """Learn the columns from the first block. Criteria that the job has `named` are looked for further on."""
+        """Learn the columns from the first block. Those that the job has `named` are looked for further on."""
         names: dict[str, None] = {}
         missing = set(map(vocabulary.criterion_name, named))
         for block in islice(self.blocks(Span(), SAMPLE_BYTES), limits.SEARCH_BYTES // SAMPLE_BYTES):
@@ -77,7 +77,8 @@ class Records(TextSource):
             lines.append(line)
             if not known.issuperset(fields) and len(late) < 5:
                 late |= {key: line for key in fields.keys() - known if _may_be_a_rating(key, fields[key])}
-        advice = "first appears late in $file and is not read. If it is a criterion, list it in input.criteria."
+        advice = "first appears late in $file and is not read. "
+        advice += "If it is a rating, name it in input.columns.overall or input.criteria."
         notes = [(late[key], f"The field {key!a} {advice}") for key in sorted(late)[:5]]
         return replace(Cells.of_rows(wanted, rows, lines, broken), warnings=notes)
 
