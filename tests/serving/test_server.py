@@ -74,6 +74,10 @@ def test_only_the_probes_do_without_the_right_token(server, token):
         ("/users/u5/list?n=0", 422, "query.n"),
         ("/users/u5/list?n=2.5", 422, "query.n"),
         ("/users/u5/list?n=1001", 422, "1000"),
+        ("/users/u5/list?exclude[]=i5", 422, "query.exclude[]: The route takes nothing of this name"),
+        ("/users/u5/list?list_name=capped", 422, "query.list_name"),
+        ("/items/i5/similar?exclude=i6", 422, "query.exclude"),
+        ("/items/i5/similar?n=0", 422, "query.n"),
         ("/users/u5/list?list=ales", 404, "no list ales"),
         ("/users/u5/list?exclude=" + "," * 10_000, 400, "10,000"),
         ("/items/nothing/similar", 404, "no item 'nothing'"),
@@ -87,7 +91,7 @@ def test_only_the_probes_do_without_the_right_token(server, token):
         ({"history": ["i5", ["i6"]]}, 400, "no id"),
         ({"history": ["\ud800"]}, 400, "Unicode"),
         ({"history": [{"item_id": "i5", "user_id": user} for user in "ab"]}, 400, "one user's"),
-        (b'{"history": [', 422, "JSON"),
+        (b'{"history": [', 422, "not valid JSON at character 14"),
     ],
     ids=lambda value: f"{value!a:.30}",
 )
@@ -98,6 +102,18 @@ def test_a_bad_request_gets_its_cause(server, asked, status, cause):
         body = asked if isinstance(asked, bytes) else json.dumps(asked)
         reply = server.ask("/lists", "POST", data=body, headers={"Content-Type": "application/json"})
     assert (reply.status_code, reply.json()["run"]) == (status, "first") and cause in reply.json()["detail"]
+
+
+def test_a_history_comes_with_its_arguments_in_a_json_body(server):
+    assert "query.exclude" in server.ask("/lists?exclude=i6", "POST", json={"history": ["i5"]}).json()["detail"]
+    for headers in ({}, {"Content-Type": "application/x-www-form-urlencoded"}):
+        reply = server.ask("/lists", "POST", data='{"history": []}', headers=headers)
+        assert reply.status_code == 422 and "Content-Type: application/json" in reply.json()["detail"]
+
+
+def test_an_empty_name_is_the_main_list(server, recommender):
+    assert_holds(server.list_of("u5", list=""), recommender.recommend("u5"))
+    assert_holds(server.ask("/lists", "POST", json={"history": [], "list": ""}), recommender.recommend_for([]))
 
 
 def test_a_large_body_is_refused_whether_or_not_it_says_its_size(server):

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Callable, Mapping
 from importlib import metadata
-from typing import Annotated, Any
+from typing import Any
 
 import pyarrow as pa
-from fastapi import FastAPI, Query, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic_core import to_json
@@ -21,17 +21,16 @@ from mccr_dist.serving.http.gate import RUN, Gate, Metrics
 from mccr_dist.serving.http.messages import (
     MOST_BODY_BYTES,
     MOST_IDS,
-    MOST_ITEMS,
     Items,
+    LengthQuery,
     ListQuery,
     ListRequest,
+    Query,
     Refusal,
     Status,
     rows_of,
 )
 from mccr_dist.serving.run import ServedRun
-
-Length = Annotated[int, Query(ge=1, le=MOST_ITEMS)]
 
 log = logging.getLogger(__name__)
 
@@ -74,15 +73,17 @@ def _add_lists(app: FastAPI, follower: Follower) -> None:
             return reply(run, request, lambda _: found)
         return await run_in_threadpool(follower.answer, reply, request, call)
 
-    @app.get("/items/{id:path}/similar", response_model=Items)
-    def similar_items(request: Request, id: str, n: Length = 10) -> Response:
+    @app.get("/items/{id:path}/similar", response_model=Items, openapi_extra={"parameters": LengthQuery.parameters()})
+    def similar_items(request: Request) -> Response:
         """The items most like one item."""
-        return follower.answer(reply, request, lambda run: run.similar([id], n))
+        item, query = request.path_params["id"], LengthQuery.of(request.query_params)
+        return follower.answer(reply, request, lambda run: run.similar([item], query.n))
 
     @app.post("/lists", response_model=Items)
     def history_list(request: Request, body: ListRequest) -> Response:
         """The list for a history that the model has not seen, such as a visitor's."""
-        asked = body.history, body.n, body.list_name, body.candidates, body.exclude
+        Query.of(request.query_params)  # the body holds every argument
+        asked = body.history, body.n, body.list_name or None, body.candidates, body.exclude
         return follower.answer(reply, request, lambda run: run.recommend_for(*asked, one_user=True))
 
 
@@ -122,8 +123,9 @@ def _add_refusals(app: FastAPI, follower: Follower) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def of_validation(request: Request, error: RequestValidationError) -> Response:
-        causes = (f"{'.'.join(map(str, one['loc'])):.100}: {one['msg']}." for one in error.errors()[:3])
-        return refusal(request, 422, " ".join(causes))
+        if isinstance(error.body, bytes):
+            return refusal(request, 422, "The body must be JSON, with the header `Content-Type: application/json`.")
+        return refusal(request, 422, " ".join(map(_cause, error.errors()[:3])))
 
     @app.exception_handler(MccrError)
     async def of_the_run(request: Request, error: MccrError) -> Response:
@@ -131,6 +133,13 @@ def _add_refusals(app: FastAPI, follower: Follower) -> None:
             return refusal(request, 404 if isinstance(error, NotFound) else 400, str(error))
         log.warning("a request failed: %s", error)
         return refusal(request, 503, "The run's files cannot be read just now. The server's log says why.")
+
+
+def _cause(error: Mapping[str, Any]) -> str:
+    if error["type"] == "json_invalid":
+        return f"The body is not valid JSON at character {error['loc'][1] + 1:,} ({error['ctx']['error']})."
+    message = "The route takes nothing of this name" if error["type"] == "extra_forbidden" else error["msg"]
+    return f"{'.'.join(map(str, error['loc'])):.100}: {message}."
 
 
 def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,6 +1,6 @@
 """The shapes of requests and replies, with their limits."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import pyarrow as pa
 from fastapi.exceptions import RequestValidationError
@@ -18,16 +18,16 @@ MOST_HEAD_BYTES = 1 << 16
 Id = str | int
 
 
-class ListQuery(BaseModel):
-    """The busiest route reads its query with this. FastAPI's own way would take longer than finding the list."""
+class Query(BaseModel):
+    """The routes read their queries with this. FastAPI's own way would take longer than finding a stored list.
 
-    n: int = Field(default=10, ge=1, le=MOST_ITEMS)
-    list_name: str | None = Field(default=None, alias="list", description="One of the job's named lists.")
-    candidates: list[str] | None = Field(default=None, description="Only these may be listed. Commas separate ids.")
-    exclude: list[str] | None = Field(default=None, description="These are not listed. Commas separate ids.")
+    An unknown parameter is refused: to pass over `exclude[]` would list what is in the cart.
+    """
+
+    model_config = ConfigDict(extra="forbid")
 
     @classmethod
-    def of(cls, query: QueryParams) -> "ListQuery":
+    def of(cls, query: QueryParams) -> Self:
         given = {key: query.getlist(key) if key in ("candidates", "exclude") else query[key] for key in query}
         try:
             return cls.model_validate(given)
@@ -38,8 +38,18 @@ class ListQuery(BaseModel):
     def parameters(cls) -> list[dict[str, Any]]:
         """The route's, for OpenAPI."""
         fields = cls.model_json_schema()["properties"].items()
-        user = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
-        return [user, *({"name": name, "in": "query", "schema": schema} for name, schema in fields)]
+        path = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+        return [path, *({"name": name, "in": "query", "schema": schema} for name, schema in fields)]
+
+
+class LengthQuery(Query):
+    n: int = Field(default=10, ge=1, le=MOST_ITEMS)
+
+
+class ListQuery(LengthQuery):
+    list_name: str | None = Field(default=None, alias="list", description="One of the job's named lists.")
+    candidates: list[str] | None = Field(default=None, description="Only these may be listed. Commas separate ids.")
+    exclude: list[str] | None = Field(default=None, description="These are not listed. Commas separate ids.")
 
 
 class ListRequest(BaseModel):
