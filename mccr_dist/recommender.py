@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import pyarrow as pa
 
+from mccr_dist.config.loading import storage_at
 from mccr_dist.config.serving import UnknownUsers
-from mccr_dist.config.storage import StorageSettings
 from mccr_dist.serving.arguments import BadArgument, positive
 from mccr_dist.serving.following import POLL_SECONDS, RETRY_SECONDS, Fixed, Follower
 from mccr_dist.serving.run import ServedRun
@@ -62,9 +62,9 @@ class Recommender:
             raise BadArgument(f"poll_seconds must be a number above 0 and at most a day, not {poll_seconds!r:.60}.")
         cache_mib = positive(cache_mib, "cache_mib")
         if follow:
-            storage = StorageSettings(endpoint_url=endpoint_url, retry_seconds=RETRY_SECONDS)
+            storage = storage_at(endpoint_url, retry_seconds=RETRY_SECONDS)
             return cls(Follower(Location.of(output, storage), cache_mib, poll_seconds))
-        location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
+        location = Location.of(output, storage_at(endpoint_url))
         return cls(RunFolder(location, run_id) if run_id else require_published(location), cache_mib)
 
     @property

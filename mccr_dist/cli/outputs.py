@@ -19,10 +19,10 @@ Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="A custom S3 e
 
 
 def _folder(output: str, endpoint_url: str | None) -> "Location":
-    from mccr_dist.config import build_job
+    from mccr_dist.config.loading import storage_at
     from mccr_dist.store import Location
 
-    return Location.of(output, build_job({"storage.endpoint_url": endpoint_url}).storage)
+    return Location.of(output, storage_at(endpoint_url))
 
 
 def show(
@@ -38,7 +38,7 @@ def show(
     from mccr_dist.cli.profile import print_profile
     from mccr_dist.recommender import Recommender
 
-    recommender = Recommender.load(output, run_id, endpoint_url=_folder(output, endpoint_url).settings.endpoint_url)
+    recommender = Recommender.load(output, run_id, endpoint_url=endpoint_url)
     length = recommender.length_of(list_name) if top_n is None else top_n
     table, ratings = recommender.recommend([user], length, list_name=list_name), recommender.ratings(user)
     if not len(ratings):
@@ -122,8 +122,7 @@ def forget(
     if not (user or users) or (more and not user):
         raise InputError("Name the users to forget with --user ID... or --users FILE.")
     listed = read_ids(_folder(users, endpoint_url), columns.USER).to_pylist() if users else []
-    endpoint = _folder(output, endpoint_url).settings.endpoint_url
-    result = forgetting.forget(output, [*(user or ()), *(more or ()), *listed], endpoint_url=endpoint)
+    result = forgetting.forget(output, [*(user or ()), *(more or ()), *listed], endpoint_url=endpoint_url)
     if result.not_found:
         print(
             f"warning: no kept run has ratings of {len(result.not_found):,} of the users, such as "

@@ -26,7 +26,7 @@ def serve(
     endpoint_url: Endpoint = None,
 ) -> None:
     """Serve the published lists over HTTP, and move to each new run."""
-    from mccr_dist.config import build_job
+    from mccr_dist.config.loading import storage_at
     from mccr_dist.serving.access import required_token
     from mccr_dist.serving.following import POLL_SECONDS, RETRY_SECONDS, Follower
     from mccr_dist.serving.stored import CACHE_MIB
@@ -39,6 +39,6 @@ def serve(
 
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("mccr_dist").setLevel(logging.INFO)
-    storage = build_job({"storage": {"endpoint_url": endpoint_url, "retry_seconds": RETRY_SECONDS}}).storage
+    storage = storage_at(endpoint_url, retry_seconds=RETRY_SECONDS)
     with bind(host, port) as bound:
         listen(Follower(Location.of(output, storage), cache_mib or CACHE_MIB, POLL_SECONDS, model=True), bound, token)

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from mccr_dist.config.job import Job
 from mccr_dist.config.presets import PRESETS
+from mccr_dist.config.storage import StorageSettings
 from mccr_dist.config.strict_yaml import MAX_DEPTH, RefusedYaml, read_yaml
 from mccr_dist.errors import InputError
 
@@ -65,6 +66,11 @@ def build_job(*layers: Mapping[str, Any]) -> Job:
         return Job.model_validate(settings)
     except ValidationError as error:
         raise InputError("\n".join(_describe(error))) from None
+
+
+def storage_at(endpoint_url: str | None, **others: Any) -> StorageSettings:
+    """For a command that has no job. A bad URL is refused as a job's is, without being quoted."""
+    return build_job({"storage": {"endpoint_url": endpoint_url, **others}}).storage
 
 
 def overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from mccr_dist import columns
-from mccr_dist.config.storage import StorageSettings
+from mccr_dist.config.loading import storage_at
 from mccr_dist.data.ids import hash_ids
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.errors import DamagedFile, InputError, MccrError, RunTaken
@@ -24,6 +24,7 @@ from mccr_dist.store.id_types import as_text, id_type, spell_ids
 from mccr_dist.store.lease import state_of
 from mccr_dist.store.publishing import require_publishable
 from mccr_dist.store.runs import RunFolder
+from mccr_dist.store.scratch import remove_abandoned
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url
 
     Raises:
         InputError: No user is given, something given is no id, or the folder holds no run.
-        MccrError: A run is in progress, damaged or behind a link. The other runs are done; repeat the call for it.
+        MccrError: A run or experiment is in progress, or a run is damaged or behind a link. The others are done.
     """
-    location = Location.of(output, StorageSettings(endpoint_url=endpoint_url))
+    location = Location.of(output, storage_at(endpoint_url))
     require_publishable(location)
     if not (runs := _kept_runs(location)) and not left_ratings(location):
         raise InputError(f"{location} holds no run. Give the folder that was a job's --output.")
@@ -78,10 +79,11 @@ def forget(output: str | os.PathLike[str], users: Iterable[Any], *, endpoint_url
             except (DamagedFile, RunTaken) as error:
                 problems.append(str(error))
     _remove_frames(location)
+    outcome = f"The users are erased from {len(done)} of {len(done) + len(problems)} runs."
+    for scratch in remove_abandoned(location):
+        problems.append(f"An experiment is in progress, and may hold them in {scratch} until it ends.")
     if problems:
-        raise MccrError(
-            f"The users are erased from {len(done)} of {len(done) + len(problems)} runs. {' '.join(problems)}"
-        )
+        raise MccrError(" ".join([outcome, *problems]))
     return ForgetResult(done, [one for one in ids if one in found], [one for one in ids if one not in found])
 
 

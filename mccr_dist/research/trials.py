@@ -31,6 +31,7 @@ from mccr_dist.store import Location
 from mccr_dist.store.formats import write_manifest
 from mccr_dist.store.id_types import as_text
 from mccr_dist.store.runs import RunFolder, now
+from mccr_dist.store.scratch import scratch_folder
 
 # A trial is one process that starts cold, wherever and however the job itself would run.
 _ALONE = {"workers": 1, "run_id": None, "train.warm_start": False}
@@ -162,19 +163,12 @@ def open_workbench(job: Job, emit: Emit) -> Iterator[Workbench]:
             output = run_state.output_of(job)
             if not output.exists():
                 stack.callback(output.remove_empty_folders)
-            scratch = output / f".trials-{secrets.token_hex(4)}"
-            stack.callback(_remove_all, scratch)
+            scratch = stack.enter_context(scratch_folder(output))
         else:
             scratch = Location.of(stack.enter_context(tempfile.TemporaryDirectory(prefix="mccr-trials-")))
         write_manifest(scratch / "trials.json", {"started": now()})  # the engine checks that every node sees the folder
         engine = stack.enter_context(open_engine(job.model_copy(update={"output": scratch.uri}), emit))
         yield Workbench(scratch, engine, emit, stop)
-
-
-def _remove_all(scratch: Location) -> None:
-    for name in scratch.files():
-        (scratch / name).remove()
-    scratch.remove_empty_folders()
 
 
 def _truth_of_shard(index: int, graph: GraphStore) -> Truth:

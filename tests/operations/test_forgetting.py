@@ -2,6 +2,7 @@ import json
 import shutil
 import uuid
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from mccr_dist.monitoring.events import StageStarted
 from mccr_dist.operations.erasing import _without
 from mccr_dist.operations.forgetting import forget
 from mccr_dist.store import Location
+from mccr_dist.store.scratch import scratch_folder
 from tests.helpers import assert_same_lists
 from tests.pipeline.support import ITEMS, RATINGS, Crash, Night, by_user, crash_at, snapshot
 
@@ -169,6 +171,30 @@ def test_the_frame_that_a_killed_call_left_goes(night, monkeypatch):
     assert any(name.startswith(".frames/") for name in holders(night.output))
     forget(night.output, USER)
     assert holders(night.output) == []
+
+
+def test_the_scratch_files_that_a_killed_experiment_left_go(night, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr("mccr_dist.store.scratch._remove_all", lambda scratch: None)
+        mccr_dist.compare(night.settings(), progress=crash_at(StageStarted, stage="train"))
+    assert any(name.startswith(".trials-") for name in holders(night.output))
+    forget(night.output, USER)
+    assert holders(night.output) == [] and not list(night.output.glob(".trials-*"))
+
+
+def test_a_running_experiment_keeps_its_scratch_files_and_is_named(night):
+    with scratch_folder(Location.of(night.output)) as scratch:
+        (scratch / "graph").write_bytes(b"in use")
+        with pytest.raises(MccrError, match=f"An experiment is in progress, and may hold them in {scratch}"):
+            forget(night.output, USER)
+        assert (scratch / "graph").exists() and holders(night.output) == []
+
+
+@pytest.mark.parametrize("call", [partial(forget, users=USER), mccr_dist.Recommender.load])
+def test_an_endpoint_with_credentials_is_refused_without_quoting_them(tmp_path, call):
+    with pytest.raises(InputError, match="must not hold credentials") as caught:
+        call(tmp_path, endpoint_url="http://key:hunter2@127.0.0.1:1")
+    assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
