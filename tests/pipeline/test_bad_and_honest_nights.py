@@ -162,3 +162,30 @@ def test_the_comparison_reads_a_bounded_sample(ruled, monkeypatch):
     monkeypatch.setattr(samples, "SAMPLED_RATINGS", 3000)
     ratings = ruled.night(TODAY, RULES, items=ITEMS).metrics["comparison"]["ratings"]
     assert 2000 < ratings["before"] == ratings["both"] < ratings["now"] < 4000
+
+
+def test_a_placeholder_for_the_newest_item_ids_cannot_make_up_for_the_demand_that_they_had(site):
+    site.night(YESTERDAY)
+    with pytest.raises(HeldBack, match="demand_met: the lists hold"):
+        site.night(TODAY.assign(item_id=TODAY.item_id.mask(TODAY.index > 11_300, "unknown")))
+
+
+def with_crawler(ratings, kinds):
+    """Events in place of ratings, and one user's 3,000 views of 20 items."""
+    events = ratings.drop(columns="overall").assign(event=np.resize(kinds, len(ratings)))
+    crawled = events[:3000].assign(user_id="bot", item_id=np.resize(ITEMS.item_id[:20], 3000), event="view")
+    return pd.concat([events, crawled], ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    ("cure", "kinds"), [("forgotten", ["view", "purchase"]), ("dropped", ["view", "purchase"]), ("deleted", ["view"])]
+)
+def test_a_crawler_may_take_its_events_with_it_but_no_others(site, cure, kinds):
+    site.night(with_crawler(YESTERDAY, kinds))
+    if cure == "forgotten":
+        mccr_dist.forget(site.output, "bot")
+    layer, today = {"input.drop_users": ["bot"] if cure == "dropped" else []}, with_crawler(TODAY, kinds)
+    today = today[today.user_id != "bot"] if cure == "deleted" else today
+    with pytest.raises(HeldBack, match=f"same_events: .* of the kind '{kinds[-1]}'"):
+        site.night(today[(today.event != kinds[-1]) | (today.index % 3 == 0)], layer)
+    assert site.night(today, layer).metrics["checks"]["same_events"]["value"] == pytest.approx(0, abs=0.02)

@@ -48,7 +48,11 @@ def recency(times: np.ndarray, end: int, window: float) -> tuple[np.ndarray, np.
 class Demand:
     """Each item's recent likes, and how likely each user is to come back. `rated` are the sorted pairs of the
     published run and of either, and `disturbed` is the share of the ratings that tonight has lost, changed, backdated
-    or brought in a burst."""
+    or brought in a burst.
+
+    No item has a larger share of the likes than the most wanted one had in the published run. Otherwise a placeholder
+    that has taken the place of many ids would seem to meet all their demand.
+    """
 
     items: np.ndarray
     users: np.ndarray
@@ -74,9 +78,11 @@ class Demand:
             (uncut - weights)[len(changed) :].sum() / uncut.sum(),
         )
         likes = weights * np.append(old.recorded["liked"], new.recorded["liked"][fresh])
+        known = np.bincount(old.item, likes[: len(old.item)])
+        most = likes.sum() * known.max() / known.sum() if known.any() else np.inf
         earlier = np.sort(pair_keys(old.user, old.item))
         return cls(
-            np.bincount(item, likes, len(both.items)),
+            np.minimum(np.bincount(item, likes, len(both.items)), most),
             -np.expm1(-np.bincount(user, weights, len(both.users))),
             (earlier, np.sort(np.append(earlier, pair_keys(both.user, both.item)[both.added]))),
             float(max(shares)),

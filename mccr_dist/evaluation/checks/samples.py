@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from mccr_dist import columns
+from mccr_dist.data.events import FIRST_KIND
 from mccr_dist.data.ids import hash_ids, shard_of
 from mccr_dist.data.shards import GraphStore
 from mccr_dist.data.timeline import UNKNOWN_TIME
@@ -65,7 +66,10 @@ def newest(times: np.ndarray) -> int | None:
 
 @dataclass(frozen=True)
 class Sample:
-    """Some users' ids and all items' ids; and for each rating, its places among them and what is `recorded` of it."""
+    """Some users' ids and all items' ids; and for each rating, its places among them and what is `recorded` of it.
+
+    `rows` counts each pair's rows, and its `marks` say which of the `kinds` of event it has had.
+    """
 
     users: pa.Array
     items: pa.Array
@@ -74,6 +78,9 @@ class Sample:
     masks: np.ndarray
     recorded: dict[str, np.ndarray]
     views: list[str]
+    rows: np.ndarray
+    marks: np.ndarray
+    kinds: list[str]
 
     @classmethod
     def of(cls, graph: GraphStore, span: Span) -> "Sample":
@@ -83,15 +90,18 @@ class Sample:
             kept = span.holds(names)
             user = (np.cumsum(kept) - 1 + sum(map(len, ids)))[shard.user]
             arrays = {"user": user, "item": shard.item, "masks": shard.masks, "liked": in_view(shard.masks, 0)}
+            arrays["rows"] = 1 + np.bincount(shard.later_pair, minlength=len(user))
+            arrays["marks"] = np.zeros(len(user), np.uint16) if shard.marks is None else shard.marks
             own = {"values": shard.values, "time": shard.last_time}  # whatever the thresholds and the split
             arrays |= {name: found for name, found in own.items() if found is not None}
             parts.append({name: array[kept[shard.user]] for name, array in arrays.items()})
             ids.append(names.filter(kept))
         joined = {name: np.concatenate([part[name] for part in parts if name in part]) for name in parts[0]}
-        rows = [joined.pop(name) for name in ("user", "item", "masks")]
-        recorded = {name: array for name, array in joined.items() if len(array) == len(rows[0])}
+        user, item, masks, rows, marks = (joined.pop(name) for name in ("user", "item", "masks", "rows", "marks"))
+        recorded = {name: array for name, array in joined.items() if len(array) == len(user)}
         items = graph.items[columns.ITEM].combine_chunks()[: graph.info.rated_items]
-        return cls(pa.concat_arrays(ids), items, rows[0], rows[1], rows[2], recorded, graph.info.views)
+        views, kinds = graph.info.views, graph.info.kinds
+        return cls(pa.concat_arrays(ids), items, user, item, masks, recorded, views, rows, marks, kinds)
 
     def still_wanted(self, tonight: "Sample", users: Collection[str], items: Collection[str]) -> "Sample":
         """Less the `users` and `items` that the job now drops, and less the users who are gone, if those are few."""
@@ -108,11 +118,19 @@ class Sample:
             user=(np.cumsum(kept) - 1)[self.user[rows]],
             item=self.item[rows],
             masks=self.masks[rows],
+            rows=self.rows[rows],
+            marks=self.marks[rows],
             recorded={name: array[rows] for name, array in self.recorded.items()},
         )
 
     def counts(self) -> dict[str, int]:
         return {"ratings": len(self.user), "users": len(self.users), "items": len(np.unique(self.item))}
+
+    def rows_with(self, kind: str | None) -> int:
+        """The rows of the pairs that have had a kind of event, or of all pairs where that is not marked."""
+        if kind not in self.kinds:
+            return int(self.rows.sum())
+        return int(self.rows[self.marks >> FIRST_KIND + self.kinds.index(kind) & 1 == 1].sum())
 
     def likes(self, view: str) -> int:
         return int(in_view(self.masks, self.views.index(view)).sum())

@@ -125,12 +125,26 @@ def _recount(previous: Metrics, both: Matched, tonight: Metrics) -> None:
         counted["views"][name]["liked"] = (
             both.old.likes(name) / old["ratings"] * (counted["ratings"] - counted["unused"])
         )
+    _recount_kinds(counted.get("kinds", {}), both, tonight.get("kinds", {}))
     main = previous.get("lists", {})
     for lists in (main, *main.get("named", {}).values()):
         for name in lists.keys() & {"users", "rows", "fallback", "without_items"}:
             lists[name] = round(lists[name] * left["users"])
         if "listable" in lists:
             lists["listable"] = round(lists["listable"] * left["items"])
+
+
+def _recount_kinds(before: Metrics, both: Matched, tonight: Metrics) -> None:
+    """The samples only roughly tell one kind's rows from another's, so no kind loses more than all do together."""
+
+    def left(kind: str | None, rows: int) -> int:
+        return round(rows * both.old.rows_with(kind) / max(both.new.rows_with(kind), 1))
+
+    then, now = (sum(one["rows"] for one in kinds.values()) for kinds in (before, tonight))
+    gone = max(then - left(None, now), 0)
+    for kind in before.keys() & tonight.keys():
+        rows = before[kind]["rows"]
+        before[kind]["rows"] = min(max(left(kind, tonight[kind]["rows"]), rows - gone), rows)
 
 
 def _listable(both: Matched, before: RunFolder, run: RunFolder, name: str | None) -> tuple[np.ndarray, np.ndarray]:
