@@ -18,15 +18,26 @@ import torch
 
 from benchmarks.common import ROOT, hardware, print_table
 from benchmarks.jobs import compile_kernels, mccr, published_metrics, stage_seconds, synthesized
-from benchmarks.scaling_model import START, Phase, phases, worked_out
+from benchmarks.scaling_model import START, Phase, Step, phases, worked_out
+from mccr_dist.data.shards import GraphStore
+from mccr_dist.params.ranks import Ranks
+from mccr_dist.store import Location
+from mccr_dist.store.jobs import stored_job
+from mccr_dist.store.publishing import require_published
+from mccr_dist.training.feed import Feed
+from mccr_dist.training.initial import Initializer
+from mccr_dist.training.learner import Learner
+from mccr_dist.training.memory import reuse_freed_memory
 
 MB = 1e6
+WORKERS, TIMED_STEPS = (1, 2, 8, 64), 8
 
 
 @dataclass(frozen=True)
 class Run:
     """A checkout that keeps no trace has no `phases`."""
 
+    output: Path
     seconds: float
     metrics: dict[str, Any]
     phases: dict[str, Phase]
@@ -37,7 +48,7 @@ def run(ratings: Path, output: Path, checkout: Path, workers: int) -> Run:
     command = ("run", "--input", ratings, "--output", output, "--engine", "ray", "--workers", workers)
     job = mccr(*command, checkout=checkout, cores=workers, threads=1, trace=trace, train__threads=1)
     traced = phases(trace, started, started + job.seconds) if trace.exists() else {}
-    return Run(job.seconds, published_metrics(output), traced)
+    return Run(output, job.seconds, published_metrics(output), traced)
 
 
 def _products(_: int) -> int:
@@ -53,6 +64,26 @@ def ceiling() -> float:
     """What two processes that share nothing get done, against one. Two virtual cores may share a real one."""
     with multiprocessing.get_context("fork").Pool(2) as pool:
         return sum(pool.map(_products, range(2), 1)) / pool.apply(_products, [0])
+
+
+def steps_on_workers(output: Path) -> list[Step]:
+    """Time, in this process, the first worker's part of a step of a finished run."""
+    torch.set_num_threads(1)
+    reuse_freed_memory()
+    folder, cpu = require_published(Location.of(output)), torch.device("cpu")
+    job, graph = stored_job(folder), GraphStore(folder / "graph")
+    learner = Learner(Initializer(job, graph)()[0], job, Ranks(cpu))
+    feeds = [Feed(job, graph, learner.model, Ranks(cpu, 0, workers), False, False) for workers in WORKERS]
+    seconds, first = [0.0] * len(feeds), -(-graph.info.shards // feeds[0].per_step)  # the first steps read the shards
+    for step in range(first + TIMED_STEPS):
+        for index, feed in enumerate(feeds):
+            started = time.process_time()
+            for batch in feed.batches(step)[0]:
+                with learner.tables.lent(learner.model, batch):
+                    sum(batch.losses(learner.model, job.loss).values()).backward()
+            seconds[index] += (time.process_time() - started) * (step >= first)
+    tables = sum(learner.model.tables[name].nbytes for name in learner.tables.names)
+    return [Step(workers, own / seconds[0], tables) for workers, own in zip(WORKERS, seconds, strict=True)]
 
 
 def print_speed_ups(runs: Iterable[tuple[Path, Run, Run]]) -> None:
@@ -109,17 +140,17 @@ def print_ranks(*runs: Run) -> None:
 
 def print_worked_out(one: Run, two: Run, gigabits: float) -> None:
     rows = []
-    for workers, measured in ((1, one), (2, two), (8, None), (64, None)):
+    for step, measured in zip(steps_on_workers(one.output), (one, two, None, None), strict=True):
         bandwidth = math.inf if measured else gigabits * 1e9 / 8
         parts, untimed = (
-            [worked_out(phase, two.phases[name], workers, speed) for name, phase in one.phases.items()]
+            [worked_out(phase, two.phases[name], step, speed) for name, phase in one.phases.items()]
             for speed in (bandwidth, math.inf)
         )
         total = sum(parts)
         check = (measured.seconds, f"{total / measured.seconds - 1:+.1%}") if measured else ("", "")
-        rows.append((workers, total, *check, one.seconds / total, total - sum(untimed), *parts))
-    header = "Workers", "Seconds, worked out", "Measured", "Error", "Sooner", f"Traffic at {gigabits:g} Gbit/s"
-    print_table((*header, *one.phases), rows)
+        rows.append((step.workers, step.share, total, *check, one.seconds / total, total - sum(untimed), *parts))
+    header = "Workers", "Share of a step", "Seconds, worked out", "Measured", "Error", "Sooner"
+    print_table((*header, f"Traffic at {gigabits:g} Gbit/s", *one.phases), rows)
 
 
 def main() -> None:
@@ -141,16 +172,18 @@ def main() -> None:
             outputs = Path(tempfile.mkdtemp(prefix=f"{checkout.name}-", dir=folder))
             one, two = (run(ratings.resolve(), outputs / str(workers), checkout, workers) for workers in (1, 2))
             runs.append((checkout, one, two))
-    print(hardware())
-    print(
-        "Two cores multiply", " and ".join(f"{one:.2f}" for one in (before, ceiling())), "times as many matrices as one"
-    )
-    print_speed_ups(runs)
-    _, one, two = runs[0]
-    print_not_spread(one, two)
-    print_maps(one, two)
-    print_ranks(one, two)
-    print_worked_out(one, two, arguments.gigabits)
+        print(hardware())
+        print(
+            "Two cores multiply",
+            " and ".join(f"{one:.2f}" for one in (before, ceiling())),
+            "times as many matrices as one",
+        )
+        print_speed_ups(runs)
+        _, one, two = runs[0]
+        print_not_spread(one, two)
+        print_maps(one, two)
+        print_ranks(one, two)
+        print_worked_out(one, two, arguments.gigabits)
 
 
 if __name__ == "__main__":

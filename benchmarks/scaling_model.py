@@ -58,6 +58,16 @@ class Phase:
         return sum(one.cpu for one in self.maps)
 
 
+@dataclass(frozen=True)
+class Step:
+    """A training step on some workers: the busiest one's `share` of what one worker alone would compute, and the
+    bytes of the `tables` that they keep alike. Workers on one host share those, and exchange none."""
+
+    workers: int
+    share: float
+    tables: int
+
+
 def phases(trace: Path, started: float, ended: float) -> dict[str, Phase]:
     """The driver's and the idle time are not known for the last phase, nor the idle time for the first."""
     lines = sorted(map(json.loads, trace.read_text().splitlines()), key=lambda line: line.get("start", line["end"]))
@@ -77,21 +87,22 @@ def phases(trace: Path, started: float, ended: float) -> dict[str, Phase]:
     return found
 
 
-def worked_out(one: Phase, two: Phase, workers: int, bandwidth: float) -> float:
+def worked_out(one: Phase, two: Phase, step: Step, bandwidth: float) -> float:
     """A phase's seconds on workers of one core, from its traces on `one` worker and on `two`.
 
     Whatever the one core did outside the tasks and the loop is taken not to spread at all. The CPU time that the loop
-    gains with a second rank is taken to be repeated by every rank, and the rest to come in a step's micro-batches. A
-    rank exchanges what it does in a ring all-reduce, by the bytes that two ranks sent.
+    gains with a second rank is taken to be repeated by every rank, and the rest to divide as a step does. A rank
+    exchanges what it does in a ring all-reduce: the tables in each step, and the bytes that two ranks sent.
     """
-    serial = one.seconds - one.tasks - one.grew("cpu")
+    workers, serial = step.workers, one.seconds - one.tasks - one.grew("cpu")
     own, beside = ([found for found in one.maps if found.background == kind] for kind in (False, True))
     loop = busy = 0.0
     if one.ranks:
-        pieces, repeated = one.ranks[0][0]["pieces"], max(two.grew("cpu") - one.grew("cpu"), 0)
+        steps, repeated = len(one.ranks[0]) - 2, max(two.grew("cpu") - one.grew("cpu"), 0)
         spread, sent = one.grew("cpu") - repeated, two.grew("sent") / 4  # both ranks count the bytes of both
-        loop = repeated + spread * math.ceil(pieces / workers) / pieces + sent * 2 * (workers - 1) / workers / bandwidth
-        busy = repeated * workers + spread
+        computing = repeated + spread * step.share
+        loop = computing + (sent + steps * step.tables) * 2 * (workers - 1) / workers / bandwidth
+        busy = computing * workers
     others = sum(found.on(workers, bandwidth) for found in beside)
     together = max(loop, others, (busy + sum(found.cpu for found in beside)) / workers)
     return serial + together + sum(found.on(workers, bandwidth) for found in own)

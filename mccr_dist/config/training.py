@@ -11,8 +11,9 @@ class TrainSettings(Section):
     """Batches, the optimiser and when to stop."""
 
     micro_batches: int | None = Field(default=None, ge=1)
-    """How many micro-batches a step averages, and so the most workers that have work. By default the number of
-    shards up to 4, and from 256 shards the power of two that goes through them all in 32 to 64 steps."""
+    """How many micro-batches a step averages; see [training on many workers](model.md#training-on-many-workers). By
+    default the number of shards up to 4, and from 256 shards the power of two that goes through them all in 32 to 64
+    steps."""
     target_share: float = Field(default=0.3, gt=0, lt=1)
     """The share of a shard's edges that a micro-batch predicts."""
     batch_size: int | None = Field(default=None, ge=1)

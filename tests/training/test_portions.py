@@ -17,7 +17,9 @@ DRAWS = {"loss": {"negatives": 8, "negative_users": 4, "criteria_targets": 12}, 
 
 @pytest.fixture(scope="module")
 def graph(tmp_path_factory):
-    return prepared(tmp_path_factory.mktemp("dated"), synthetic(80, 70, 1200), {"items": synthesize_catalogue(80, 70, 3)})
+    return prepared(
+        tmp_path_factory.mktemp("dated"), synthetic(80, 70, 1200), {"items": synthesize_catalogue(80, 70, 3)}
+    )
 
 
 def feeds_of(job, graph, encoder, size):
