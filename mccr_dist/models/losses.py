@@ -86,10 +86,10 @@ def imputed_error(group: Comparisons, scores: Tensor) -> Tensor:
     return IMPUTED_WEIGHT * _weighted_mean((margins(scores, group.size) / 2).tanh().square(), group.weights)
 
 
-def softmax_loss(batch: SharedNegatives, users: Embeddings, items: Embeddings) -> Tensor:
-    """Each liked item against an estimate of the sum over all items that its user has not rated."""
+def softmax_loss(batch: SharedNegatives, liked: Tensor, users: Embeddings, items: Embeddings) -> Tensor:
+    """Each `liked` score against an estimate of the sum over all items that its user has not rated."""
     rest = batch.log_denominators(users.factors(), items.factors(), items.offsets(0))
-    lead = _raw_scores([(batch.pairs, 0)], users, items)[0] - rest.index_select(0, batch.pairs.users)
+    lead = liked - rest.index_select(0, batch.pairs.users)
     return _weighted_mean(functional.softplus(-lead), batch.weights)
 
 
@@ -104,7 +104,7 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
     users, items = encoder(batch.blocks)
 
     lists = [(group.pairs, view) for view, groups in enumerate(batch.comparisons) for group in groups]
-    lists += [(batch.imputed.pairs, 0)] if batch.imputed is not None else []
+    lists += [(one.pairs, 0) for one in (batch.softmax, batch.imputed) if one is not None]
     raw = dict(zip((id(pairs) for pairs, _ in lists), _raw_scores(lists, users, items), strict=True))
 
     def scores(pairs: Pairs, view: int) -> Tensor:
@@ -117,7 +117,7 @@ def loss_terms(encoder: Encoder, batch: MicroBatch, settings: LossSettings) -> d
 
     def view_loss(view: int) -> Tensor:
         if batch.softmax is not None and not view:
-            return batch.shares[view] * softmax_loss(batch.softmax, users, items)
+            return batch.shares[view] * softmax_loss(batch.softmax, raw[id(batch.softmax.pairs)], users, items)
         groups = batch.comparisons[view]
         return batch.shares[view] * comparison_loss(groups, [scores(group.pairs, view) for group in groups])
 

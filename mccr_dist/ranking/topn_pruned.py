@@ -21,7 +21,8 @@ DIRECTIONS = 15
 BLOCK = 32
 LEAST_USERS = 96
 """Working out the bounds costs about as much as scoring a third of this many users in full."""
-LEAST_ITEMS = 2048
+LEAST_ITEMS, ITEMS_PER_PLACE = 2048, 600
+"""Among fewer items, in all or for each place of a list, the full product is sooner done."""
 MOST_SCORED = 0.2
 """Where a larger share of the items has to be scored, the full product is sooner done."""
 _PROBED_USERS = 16
@@ -56,7 +57,7 @@ def pruned_top_n(
     candidates: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """As `top_n` among the `candidates`; None where pruning would not pay, or a value is not finite."""
-    if len(users) < LEAST_USERS or len(candidates) < max(LEAST_ITEMS, 10 * n) or not n:
+    if len(users) < LEAST_USERS or len(candidates) < max(LEAST_ITEMS, ITEMS_PER_PLACE * n) or not n:
         return None
     additions = scipy.sparse.csr_matrix(exclude.shape, dtype=np.float32) if additions is None else additions
     offset = items.new_zeros(len(items)) if offset is None else offset

@@ -156,7 +156,7 @@ def test_the_softmax_loss_has_the_gradients_of_its_formula():
     rated, sizes = torch.tensor([[0, 0], [1, 1]]), ([3, 1], [3, 2], [1, 1])
     batch = SharedNegatives(Pairs.of(user, liked), weights, correction, rated, negatives, sizes)
     catalogue = Embeddings(items, bias=bias)
-    found = softmax_loss(batch, Embeddings(users), catalogue)
+    found = softmax_loss(batch, batch.pairs.dots(users, items) + bias[liked, 0], Embeddings(users), catalogue)
 
     odds = (users @ items.T + bias.T).exp()
     stands_for = torch.tensor([[2, 0, 0, 0.5], [2, 3, 0, 0.5], [2, 3, 0, 0.5], [0, 0, 0, 4]])

@@ -12,6 +12,11 @@ from mccr_dist.ranking.topn_pruned import pruned_top_n
 USERS, ITEMS = 100, 3000
 
 
+@pytest.fixture(autouse=True)
+def few_items_are_enough(monkeypatch):
+    monkeypatch.setattr(topn_pruned, "ITEMS_PER_PLACE", 10)
+
+
 def scores_of(seed, width=20, whole=False):
     """Uneven lengths and offsets, and additions of both signs. With `whole` numbers, sums are exact and often tie."""
     rng = np.random.default_rng(seed)
