@@ -222,6 +222,27 @@ def test_a_failure_on_either_side_ends_all_functions(engine):
     assert list(engine.map(abs, [-1, -2])) == [1, 2]
 
 
+def test_only_a_task_that_is_still_running_is_cancelled(engine, monkeypatch):
+    cancelled, cancel = [], ray.cancel
+
+    def noting(result, force):
+        cancelled.append(result)
+        cancel(result, force=force)
+
+    def fail_or_hang(hangs):
+        if hangs:
+            threading.Event().wait()
+        raise InputError("no")
+
+    monkeypatch.setattr(ray, "cancel", noting)
+    assert engine.aside(abs, -1) == 1 and not cancelled
+    with pytest.raises(InputError):
+        list(engine.map(fail_or_hang, [False, True]))
+    [hanging] = cancelled
+    with pytest.raises((ray.exceptions.TaskCancelledError, ray.exceptions.WorkerCrashedError)):
+        ray.get(hanging)
+
+
 def test_more_workers_than_there_can_ever_be_are_refused(tmp_path):
     with pytest.raises(InputError, match=r"asks for 4000 workers .* Lower --workers"):
         api.run(settings_for(tmp_path, FRAME), progress=False, engine="ray", workers=4000)

@@ -18,6 +18,7 @@ from mccr_dist.engines.ray.sharing import kept_at, share, stored_bytes, with_ten
 from mccr_dist.engines.ray.task_process import Work
 
 T = TypeVar("T")
+_GRACE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Tasks:
         try:
             return kept_at(_fetched(result), arrays)
         finally:
-            ray.cancel(result, force=True)
+            _cancel([result])
 
     def _results(
         self, function: Callable[..., T], items: Sequence[Any], shared: tuple[Any, ...], keep: bool
@@ -75,8 +76,7 @@ class Tasks:
                 while pending:
                     yield oldest()
             finally:
-                for references in pending if ray.is_initialized() else ():
-                    ray.cancel(references[0], force=True)
+                _cancel([references[0] for references in pending])
 
     def _submit(self, work: Work, item: Any) -> list[Any]:
         def start(place: dict[str, Any], background: bool) -> list[Any]:
@@ -105,6 +105,18 @@ def _shared_work(
         reference = share((function, shared))
         facts.update(map=reference.hex(), bytes=stored_bytes(reference))
         yield Work(reference, gpu, keep)
+
+
+def _cancel(results: list[Any]) -> None:
+    """End the tasks that are still running after a moment's grace.
+
+    Ray aborts the calling process if a task is cancelled while its reply is being taken in. That is likeliest just
+    after its result, or a like task's, has arrived.
+    """
+    if results and ray.is_initialized():
+        for result in ray.wait(results, num_returns=len(results), timeout=_GRACE_SECONDS, fetch_local=False)[1]:
+            if not ray.wait([result], timeout=0, fetch_local=False)[0]:
+                ray.cancel(result, force=True)
 
 
 def _name(function: Callable[..., Any]) -> str:
